@@ -1,0 +1,29 @@
+"""Telling a job's process from any other with the same pid, before it is inspected or signalled."""
+
+import os
+import sys
+import zlib
+
+
+def birth(pid: int | None = None) -> int:
+    """A number that differs for an earlier or later process, another PID namespace or another boot.
+
+    0 if it cannot be had.
+    """
+    if sys.platform == "linux":
+        try:
+            # psutil's create_time() moves with the wall clock; the ticks since boot do not.
+            with open(f"/proc/{pid or 'self'}/stat", "rb") as file:
+                ticks = int(file.read().rpartition(b")")[2].split()[19])
+            with open("/proc/sys/kernel/random/boot_id", "rb") as file:
+                world = file.read() + os.readlink(b"/proc/self/ns/pid")
+        except (FileNotFoundError, ProcessLookupError, PermissionError):
+            return 0
+        return zlib.crc32(world) << 32 ^ ticks
+    else:
+        import psutil
+
+        try:
+            return int(psutil.Process(pid).create_time() * 1e6)
+        except psutil.Error:
+            return 0

@@ -1,0 +1,286 @@
+"""The protocol on one machine.
+
+A job joins by adding itself to the end of its key's queue, and looks at its predecessor in the same
+step, under the table lock. With no predecessor it has the turn. A dead one it removes, and looks again.
+Behind a live one it sleeps until that one leaves and rings its bell, or dies and drops its lifeline.
+A wake-up only ever means "look again": the roster decides.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cache
+from itertools import dropwhile, takewhile
+from typing import cast
+
+from .. import _deadlock
+from .._errors import SetupError
+from .._messages import cancelled, queue_full
+from .._model import Backend, Digest, Key, Obstacle, Ref, Ticket
+from .._workers import Duty
+from .member import Member
+from .presence import Presence
+from .roster import Roster, edges_of, watches_of
+from .table import BRIEFLY, PATIENTLY, Busy
+
+# What a look can find.
+_TURN, _BEHIND, _MARKED, _CANCELLED, _REFUSED = range(5)
+
+_NO_KEY = Key("(a wait)")
+
+
+class Queues(Member):
+    def __init__(self, directory: str | None) -> None:
+        super().__init__(directory)
+        self.leaver = Duty("leaver", lambda: self.unfinished, self._keep_leaving, daemon=True)
+
+    # Joining and looking
+
+    def advance(self, ticket: Ticket) -> float | None:
+        self.tickets.add(ticket)
+        try:
+            self._notice_wipe(thorough=ticket.wake is not None and not ticket.behind)
+            if self.unfinished:
+                self._finish_leaving()
+            found = self.table.run(self._watch if ticket.target else self._look, ticket, BRIEFLY)
+        except Busy:
+            return 0.005
+        finally:
+            if self.dead or self.rings:
+                self._pass_on_news()
+        if found == _TURN:
+            if ticket.wake and self.presence:
+                self.presence.dismiss(ticket)
+            return None
+        if found == _BEHIND:
+            ticket.behind = True
+            if ticket.wake and self.presence:
+                self.presence.attend(ticket)
+            return math.inf
+        if found == _CANCELLED:
+            raise cancelled(ticket, self.obstacle(ticket))
+        if found == _MARKED:
+            # A dying process drops its marker a moment after its lifeline. Otherwise the holder's entry
+            # was wiped, and nothing will tell us when it ends.
+            waited = abs(time.time() - ticket.queued_at)
+            if waited < 0.1 or ticket.behind or ticket.max_waiting != 0:
+                return 0.0002 if waited < 0.1 else 0.05
+        raise queue_full(ticket, self.obstacle(ticket))
+
+    def _look(self, roster: Roster, ticket: Ticket) -> int:
+        presence = self.presence or self._arrive(roster)
+        slot = ticket.slot
+        if slot and self._has(roster, ticket):
+            if roster.is_cancelled(slot):
+                return _CANCELLED
+            previous = roster.previous(slot)
+        else:
+            key = ticket.key
+            if ticket.max_waiting is not None and not ticket.behind and self._is_full(roster, ticket):
+                return _REFUSED
+            if not roster.has_room():
+                roster = self._make_room(roster, ticket)
+            texts = (key.label, ticket.function, ticket.thread.encode("utf-8", "replace"))
+            previous = self._add(roster, ticket, key.digest, texts, presence)
+            slot = ticket.slot
+        for earlier in ticket.earlier:
+            if self._has(roster, earlier) and roster.is_cancelled(earlier.slot):
+                return _CANCELLED
+        if previous and self._is_behind(roster, ticket, previous, presence):
+            return _BEHIND
+        assert self.markers
+        if not self.markers.take(ticket):
+            return _MARKED
+        now = time.time()
+        roster.start(slot, now)
+        ticket.started_at = now
+        return _TURN
+
+    def _add(
+        self,
+        roster: Roster,
+        ticket: Ticket,
+        queue: Digest,
+        texts: tuple[bytes, bytes, bytes] | None,
+        presence: Presence,
+    ) -> int:
+        if ticket.id:  # its entry was lost
+            presence.dismiss(ticket)
+        ticket.queued_at = now = time.time()
+        ticket.slot, ticket.id = slot, job = roster.take_id()
+        return roster.add(slot, job, queue, presence.owner, now, texts)
+
+    def _has(self, roster: Roster, ticket: Ticket) -> bool:
+        presence = self.presence
+        return (
+            presence is not None
+            and roster.holds(ticket.slot, ticket.id)
+            and roster.process(ticket.slot) == presence.process
+        )
+
+    def _is_behind(self, roster: Roster, ticket: Ticket, previous: int, presence: Presence) -> bool:
+        dead = None
+        while previous:
+            process = roster.process(previous)
+            if process != dead and self._is_alive(process):
+                self._sleep_behind(roster, ticket, previous, presence)
+                return True
+            dead = process
+            self._bury(roster, previous)
+            previous = roster.previous(ticket.slot)
+        return False
+
+    def _sleep_behind(self, roster: Roster, ticket: Ticket, other: int, presence: Presence) -> None:
+        if ticket.wake:
+            roster.set_bell(ticket.slot, presence.enrol(ticket, roster.process(other), roster.pid(other)))
+
+    def _is_full(self, roster: Roster, ticket: Ticket) -> bool:
+        assert ticket.max_waiting is not None
+        if roster.length(ticket.key.digest) <= ticket.max_waiting:
+            return False
+        is_alive = cache(self._is_alive)
+        live = 0  # the first of them has the turn
+        for slot in roster.queue(ticket.key.digest):
+            live += is_alive(roster.process(slot)) and not (live and roster.is_cancelled(slot))
+            if live > ticket.max_waiting:
+                return True
+        return False
+
+    def _watch(self, roster: Roster, ticket: Ticket) -> int:
+        """The look of a ticket that waits for another job's end."""
+        presence = self.presence or self._arrive(roster)
+        target = ticket.target
+        assert target and self.markers
+        if not self._is_live(roster, target):
+            first = roster.first(target.digest)
+            wiped = not (first and roster.has_started(first)) and self.markers.is_taken(target.digest)
+            return _MARKED if wiped else _TURN
+        if not self._has(roster, ticket):
+            if not roster.has_room():
+                roster = self._make_room(roster, ticket)
+            self._add(roster, ticket, watches_of(target.id), None, presence)
+        roster.set_watched(target.slot)
+        self._sleep_behind(roster, ticket, target.slot, presence)
+        return _BEHIND
+
+    def listen(self, ticket: Ticket, seconds: float) -> bool:
+        presence = self.presence
+        try:
+            if presence is None or not presence.listen(ticket, seconds):
+                return False
+        except OSError as error:
+            raise self.directory.explain(error) from None
+        return True
+
+    # Leaving
+
+    def leave(self, ticket: Ticket) -> None:
+        if ticket not in self.tickets:
+            return
+        if ticket.wake and self.presence:
+            self.presence.dismiss(ticket)
+        try:
+            if self.markers:
+                self.markers.release(ticket)
+            if ticket.id:
+                self.table.run(self._remove, ticket, BRIEFLY if ticket.on_loop else PATIENTLY)
+        except Busy:
+            self._leave_later(ticket)
+        except SetupError:
+            self._withdraw()
+        if self.rings:
+            self._pass_on_news(ticket)
+        self.tickets.discard(ticket)
+
+    def _remove(self, roster: Roster, ticket: Ticket) -> None:
+        if roster.holds(ticket.slot, ticket.id):
+            for slot in roster.remove(ticket.slot):
+                self.rings.append(roster.ring(slot))
+            if roster.is_empty():
+                self.table.shrink(roster)
+        else:
+            # Either an interrupt came between the removal and the ring, or the entry was damaged.
+            roster.rebuild()
+            self._wake_everyone_later()
+
+    def _leave_later(self, ticket: Ticket) -> None:
+        self.unfinished.add(ticket)
+        with suppress(RuntimeError):  # no threads at exit, where the process's death will do it
+            self.leaver.call()
+
+    def _keep_leaving(self) -> None:
+        with suppress(Busy):
+            self._finish_leaving(PATIENTLY)
+
+    def _finish_leaving(self, patience: float = BRIEFLY) -> None:
+        def remove_all(roster: Roster, _: None) -> None:
+            for ticket in list(self.unfinished):
+                self._remove(roster, ticket)
+                self.unfinished.discard(ticket)
+                if self.table.opening and self.table.opening.roster is not roster:
+                    raise Busy
+
+        try:
+            self.table.run(remove_all, None, patience)
+        except SetupError:
+            self.unfinished.clear()
+            self._withdraw()
+        self._pass_on_news()
+
+    # Deadlocks
+
+    def announce(self, notices: list[Ticket], holders: Sequence[Ref], target: Ref) -> bool:
+        def check_and_add(roster: Roster, _: None) -> None:
+            def edges(key: Digest) -> Iterable[_deadlock.Edge]:
+                slots = roster.queue(edges_of(key))
+                return [roster.edge(slot, key) for slot in slots if self._is_alive(roster.process(slot))]
+
+            def delays(one: Ref, other: Ref) -> bool:
+                return one.id <= other.id and self._is_live(roster, one) and self._is_live(roster, other)
+
+            _deadlock.check(holders, target, edges, delays, lambda job: roster.read(job.slot))
+            presence = self.presence or self._arrive(roster)
+            for holder in holders:
+                notice = Ticket(cast("Backend", self), _NO_KEY, b"", "")
+                notice.target = target
+                notices.append(notice)
+                self.tickets.add(notice)
+                if not roster.has_room():
+                    roster = self._make_room(roster, notice)
+                self._add(roster, notice, edges_of(holder.digest), None, presence)
+                roster.set_edge(notice.slot, holder, target)
+
+        try:
+            self.table.run(check_and_add, None, BRIEFLY)
+        except Busy:
+            return False
+        return True
+
+    # Who is in the way
+
+    def obstacle(self, ticket: Ticket) -> Obstacle:
+        def survey(roster: Roster, _: None) -> Obstacle:
+            if ticket.target and roster.holds(ticket.target.slot, ticket.target.id):
+                return Obstacle(roster.read(ticket.target.slot))
+            key = ticket.key.digest
+            own = ticket.slot if roster.holds(ticket.slot, ticket.id) else 0
+            queue = takewhile(lambda slot: slot != own, roster.queue(key))
+            holder = next(dropwhile(lambda slot: not self._is_alive(roster.process(slot)), queue), 0)
+            if holder and (not own or roster.is_last(own)):
+                return Obstacle(roster.read(holder), max(0, roster.length(key) - 1 - bool(own)))
+            if holder:
+                return Obstacle(roster.read(holder), sum(1 for _ in queue))
+            if self.markers and self.markers.is_taken(key):
+                return Obstacle(None, note=f"a job from before {self.directory.path} was wiped still runs")
+            return Obstacle(None)
+
+        try:
+            return self.table.run(survey, None, 0.02)
+        except Busy:
+            return Obstacle(None, note=self._who_has_the_lock())
+
+    def _who_has_the_lock(self) -> str:
+        return f"pid {self.table.peek(Roster.writer, 0)} seems paused with {self.directory.roster} locked"

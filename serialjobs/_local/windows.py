@@ -1,0 +1,193 @@
+"""Windows.
+
+A lifeline is a file that its process keeps open for writing: whether an open that forbids writers
+succeeds says whether the process lives, and waiters sleep on the process's handle. A bell is a named
+event, which carries no ids. Files that are open cannot be deleted, so there is no wipe to survive.
+"""
+
+from __future__ import annotations
+
+import sys
+
+assert sys.platform == "win32"
+
+import _winapi
+import ctypes
+import os
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from ctypes import wintypes
+from typing import TypeAlias
+
+from filelock import lock_descriptor, unlock_descriptor
+
+LINUX = False
+CAN_SHRINK = False
+RECHECK = 10.0
+
+Access: TypeAlias = tuple[()]  # new files inherit the directory's permissions
+PRIVATE: Access = ()
+
+_SHARING_VIOLATION, _DELETE_PENDING = 32, 303
+_SHARE_READ_AND_DELETE, _EVENT_MODIFY_STATE, _DRIVE_REMOTE, _LOCAL_APPDATA = 5, 2, 4, 0x1C
+
+
+class _SecurityAttributes(ctypes.Structure):
+    _fields_ = (("length", wintypes.DWORD), ("descriptor", wintypes.LPVOID), ("inherit", wintypes.BOOL))
+
+
+kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
+kernel32.CreateEventW.restype = kernel32.OpenEventW.restype = wintypes.HANDLE
+kernel32.SetEvent.argtypes = [wintypes.HANDLE]
+
+
+def checked(result: int | None) -> int:
+    if not result:
+        raise ctypes.WinError(ctypes.get_last_error())
+    return result
+
+
+def close(fd: int) -> None:
+    if fd >= 0:
+        os.close(fd)
+
+
+def owns(fd: int) -> bool:
+    return True
+
+
+def disown(lost: int) -> None:
+    """Only POSIX programs close every descriptor."""
+
+
+def close_inherited() -> None:
+    """There is no fork."""
+
+
+def default_directory() -> str:
+    path = ctypes.create_unicode_buffer(wintypes.MAX_PATH)
+    ctypes.OleDLL("shell32").SHGetFolderPathW(None, _LOCAL_APPDATA, None, 0, path)
+    return os.path.join(path.value, "serialjobs")
+
+
+def network_filesystem(path: str) -> str | None:
+    return "a share" if kernel32.GetDriveTypeW(os.path.splitdrive(path)[0] + "\\") == _DRIVE_REMOTE else None
+
+
+def prepare_directory(path: str, private: bool) -> Access:
+    os.makedirs(path, exist_ok=True)
+    return PRIVATE
+
+
+def open_roster(path: str, access: Access) -> int:
+    return os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_BINARY)
+
+
+def locker(fd: int) -> tuple[Callable[[], object], Callable[[], object]]:
+    """Calls to take the file's lock or raise BlockingIOError, and to release it if it is held."""
+    maybe_held = False
+
+    def lock() -> None:
+        nonlocal maybe_held
+        maybe_held = True
+        if not lock_descriptor(fd, blocking=False):
+            maybe_held = False
+            raise BlockingIOError
+
+    def unlock() -> None:
+        nonlocal maybe_held
+        if maybe_held:
+            with suppress(OSError):  # an interrupt came before the lock, or after an earlier unlock
+                unlock_descriptor(fd)
+            maybe_held = False
+
+    return lock, unlock
+
+
+def open_lifeline(path: str, access: Access) -> int:
+    return os.open(path, os.O_WRONLY | os.O_CREAT)
+
+
+def is_alive(path: str) -> bool:
+    try:
+        handle = _winapi.CreateFile(
+            path, _winapi.GENERIC_READ, _SHARE_READ_AND_DELETE, 0, _winapi.OPEN_EXISTING, 0, 0
+        )
+    except FileNotFoundError:
+        return False
+    except OSError as error:
+        if error.winerror == _SHARING_VIOLATION:
+            return True
+        if error.winerror == _DELETE_PENDING or not os.path.exists(path):
+            return False
+        raise
+    _winapi.CloseHandle(handle)
+    return False
+
+
+def _event_name(path: str) -> str:
+    return "Global\\" + os.path.basename(path)  # so that services and desktop programs meet
+
+
+def bell_exists(path: str) -> bool:
+    return True
+
+
+def ring(path: str, job: int) -> None:
+    event = checked(kernel32.OpenEventW(_EVENT_MODIFY_STATE, False, _event_name(path)))
+    try:
+        kernel32.SetEvent(event)
+    finally:
+        _winapi.CloseHandle(event)
+
+
+class Bell:
+    def __init__(self, path: str, access: Access) -> None:
+        # Any user may ring it, since the directory may be shared. A ring only means "look again".
+        security = _SecurityAttributes(ctypes.sizeof(_SecurityAttributes))
+        descriptor = wintypes.LPVOID()
+        convert = ctypes.WinDLL(
+            "advapi32", use_last_error=True
+        ).ConvertStringSecurityDescriptorToSecurityDescriptorW
+        checked(convert("D:(A;;0x100002;;;WD)(A;;GA;;;OW)", 1, ctypes.byref(descriptor), None))
+        try:
+            security.descriptor = descriptor
+            self.event = checked(
+                kernel32.CreateEventW(ctypes.byref(security), False, False, _event_name(path))
+            )
+        finally:
+            kernel32.LocalFree(descriptor)
+
+    def ring(self, job: int) -> None:
+        kernel32.SetEvent(self.event)
+
+    def wait(self, lifelines: Mapping[str, int], seconds: float) -> tuple[list[int] | None, list[str]]:
+        """Sleep until a ring or a death. Returns the ids rung, or None if not all are known, and the dead."""
+        held: dict[int, str] = {}
+        try:
+            for path, pid in lifelines.items():
+                try:
+                    held[_winapi.OpenProcess(_winapi.SYNCHRONIZE, False, pid)] = path
+                except OSError:  # gone, or another user's: look now and then instead
+                    seconds = min(seconds, 0.05)
+                if not is_alive(path):  # checked second, in case the pid has been reused
+                    return [], [path]
+            index = _winapi.WaitForMultipleObjects([self.event, *held], False, int(seconds * 1000) + 1)
+        except InterruptedError:
+            time.sleep(0.001)  # clears the mark that an earlier Ctrl-C has left
+            return [], []
+        finally:
+            for handle in held:
+                _winapi.CloseHandle(handle)
+        if index == _winapi.WAIT_TIMEOUT:
+            return [], []
+        if index == 0:
+            return None, []
+        path = list(held.values())[index - 1]
+        if is_alive(path):  # the command of `serialjobs run` still has it
+            time.sleep(0.01)
+        return [], [path]
+
+    def close(self) -> None:
+        _winapi.CloseHandle(self.event)

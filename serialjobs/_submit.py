@@ -1,0 +1,244 @@
+"""Background jobs: `submit` joins the queue now, and a worker runs the job when its turn comes."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextvars import copy_context
+from functools import partial
+from typing import Any, ParamSpec, TypeVar
+
+from ._backlog import backlog, is_exiting
+from ._errors import JobCancelled, QueueFull, SetupError, TurnLost
+from ._job import Job
+from ._messages import log, name_key
+from ._model import is_inherited
+from ._spec import Spec
+from ._turn import Turn, stuck_while_waiting
+from ._waiting import Wait
+from ._workers import dispatch
+from ._wrappers import SPEC
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class _Worker(threading.local):
+    # While a worker leaves a job, it keeps the first job that this wakes for itself. A queue then drains
+    # on one thread, with no switch between jobs, and its futures finish in order.
+    successors: list[_Submission] | None = None
+
+
+_worker = _Worker()
+
+
+class JobFuture(Future[R]):
+    """The outcome of a submitted job."""
+
+    job: Job
+    _submission: _Submission | None = None
+
+    def cancel(self) -> bool:
+        submission = self._submission
+        if submission and not is_inherited(submission.turn.backend):
+            return submission.cancel()
+        return super().cancel()
+
+    def result(self, timeout: float | None = None) -> R:
+        return super().result(self._await_job(timeout))
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        return super().exception(self._await_job(timeout))
+
+    def add_done_callback(self, fn: Callable[[Future[R]], object]) -> None:
+        def call(future: Future[R]) -> None:
+            # The callback may take long, or wait for the very job that this worker has kept.
+            while _worker.successors:
+                dispatch(_worker.successors.pop().work)
+            fn(future)
+
+        super().add_done_callback(call)
+
+    def _await_job(self, timeout: float | None) -> float | None:
+        """A caller with jobs of its own waits where deadlocks are seen. Returns the time that is left."""
+        submission = self._submission
+        if submission is None or (timeout is not None and timeout <= 0):
+            return timeout
+        if is_inherited(submission.turn.backend):
+            raise JobCancelled(f"job {self.job.id} runs in the parent process, which alone gets its outcome")
+        if not stuck_while_waiting(submission.turn.backend, on_loop=False):
+            return timeout
+        began = time.monotonic()
+        self.job.wait(timeout)
+        return None if timeout is None else max(0.0, began + timeout - time.monotonic())
+
+
+class _Submission:
+    def __init__(self, turn: Turn, spec: Spec, call: Callable[[], Any]) -> None:
+        self.turn, self.spec = turn, spec
+        self.call: Callable[[], Any] | None = call  # None once it is claimed: to run, fail or be cancelled
+        self.context = copy_context()
+        self.future: JobFuture[Any] = JobFuture()
+        self.future._submission = self
+        self.lock = threading.RLock()
+        self.wait: Wait | None = None
+        self.alarm_at = math.inf
+
+    def join(self) -> None:
+        with self.lock:
+            self.wait = self.turn.proceed()
+            first = self.turn.tickets[0]
+            failure = None
+            try:
+                ready = self.step()
+                while not (ready or first.id):  # the roster is busy, and the place has to be taken now
+                    time.sleep(0.001)
+                    ready = self.step()
+            except (QueueFull, SetupError):
+                raise
+            except Exception as error:
+                ready, failure = False, error
+            self.future.job = Job(first.record(), self.turn)
+            backlog().add(self)
+        if failure:
+            self.fail(failure)
+        elif ready:
+            self.wake()
+
+    def step(self) -> bool:
+        """Go as far as is possible without sleeping. True once every key is held."""
+        while wait := self.wait:
+            wait.ticket.wake = self.wake
+            pause = wait.step()
+            if pause is not None:
+                backlog().wake_after(self, pause)
+                return False
+            self.wait = self.turn.proceed()
+        return True
+
+    def wake(self) -> None:
+        if _worker.successors == []:
+            _worker.successors.append(self)
+            return
+        try:
+            dispatch(self.work)
+        except RuntimeError as error:  # no thread to be had
+            self.fail(error)
+
+    def work(self) -> None:
+        submission: _Submission | None = self
+        while submission:
+            try:
+                submission.try_to_run()
+                submission = _worker.successors.pop() if _worker.successors else None
+            finally:
+                _worker.successors = None
+
+    def try_to_run(self) -> None:
+        try:
+            with self.lock:
+                if self.call is None or not self.step():
+                    return
+                call, self.call = self.call, None
+                self.future.set_running_or_notify_cancel()
+        except Exception as error:
+            self.fail(error)
+            return
+        result = failure = None
+        try:
+            result = self.context.run(self.run, call)
+        except BaseException as error:
+            failure = error
+            self.log_failure(error)
+        del call
+        _worker.successors = []
+        self.turn.leave()
+        if self.turn.lost and not failure:
+            failure = TurnLost(self.turn.lost)
+            self.log_failure(failure)
+        self.finish(
+            partial(self.future.set_exception, failure)
+            if failure
+            else partial(self.future.set_result, result)
+        )
+
+    def run(self, call: Callable[[], Any]) -> Any:
+        self.turn.enter()
+        result = call()
+        if isinstance(result, self.spec.deferred):
+            raise self.spec.refuse(result)
+        return result
+
+    def claim(self) -> bool:
+        """Take a job that has not started out of the queue."""
+        with self.lock:
+            if self.call is None:
+                return False
+            try:
+                self.call = None
+                self.turn.leave()
+            finally:
+                self.turn.leave()
+            return True
+
+    def fail(self, error: BaseException) -> None:
+        if self.claim():
+            self.log_failure(error)
+            self.finish(partial(self.future.set_exception, error))
+
+    def cancel(self) -> bool:
+        def notify() -> None:
+            Future.cancel(self.future)
+            self.future.set_running_or_notify_cancel()
+
+        if not self.claim():
+            return self.future.cancelled()
+        self.finish(notify)
+        return True
+
+    def finish(self, resolve: Callable[[], object]) -> None:
+        try:
+            self.future._submission = None
+            resolve()
+        finally:
+            for ticket in self.turn.tickets:
+                ticket.wake = None
+            backlog().discard(self)
+
+    def log_failure(self, error: BaseException) -> None:
+        ticket = self.turn.tickets[0]
+        log.error("job %d (%s) on %s failed", ticket.id, self.spec.name, name_key(ticket), exc_info=error)
+
+
+def submit(function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> JobFuture[R]:
+    """Join the queue of a decorated function now, and run the call in the background on its turn.
+
+    Raises QueueFull or SetupError itself; everything else arrives through the future. A normal exit of
+    the process finishes the submitted jobs first.
+    """
+    spec = getattr(function, SPEC, None)
+    if not isinstance(spec, Spec):
+        raise TypeError(
+            f"submit needs a function with @serialized(...) on it, and then its arguments; got {function!r}"
+        )
+    if inspect.iscoroutinefunction(spec.function) or inspect.iscoroutinefunction(function):
+        raise TypeError(f"{spec.qualname} is async; start it with asyncio.create_task() instead of submit")
+    if inspect.ismethod(function):
+        args = (function.__self__, *args)  # type: ignore[assignment]
+        function = function.__func__
+    # Under a further decorator the whole stack is called, and ours finds its key already held.
+    body = spec.function if function is spec.wrapper else function
+    turn = Turn(spec.fixed or spec.keys(args, kwargs), spec.label, spec.timeout, spec.max_waiting)
+    submission = _Submission(turn, spec, partial(body, *args, **kwargs))
+    try:
+        submission.join()
+    except BaseException:
+        submission.cancel()
+        raise
+    if is_exiting():
+        backlog().drain()
+    return submission.future

@@ -1,0 +1,250 @@
+"""One call's way through the queues: who the caller is, what it holds already, joining and leaving."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from contextvars import ContextVar
+from logging import DEBUG
+from typing import Any
+
+from ._config import current_backend
+from ._errors import DeadlockError, TurnLost
+from ._messages import log, name_key
+from ._model import Backend, Key, Ref, Ticket
+from ._waiting import LONG_WAIT, SUSPICIOUS_WAIT, Wait, off_loop
+from ._workers import dispatch
+
+# Through this variable `serialjobs run` tells its command which jobs are waiting for it to end.
+WRAPPERS = "SERIALJOBS_WRAPPERS"
+
+# A call is nested in a turn only if the turn is in its context and has its owner. The context alone
+# would let in the threads and tasks that a job starts; the owner alone, the next request on a pool thread.
+_context: ContextVar[tuple[Turn, ...]] = ContextVar("serialjobs", default=())
+
+
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.turns: set[Turn] = set()
+
+
+_this_thread = _ThisThread()
+_modules: dict[str, Any] = sys.modules
+
+
+def _owner(thread: threading.Thread) -> object:
+    """The task, greenlet or thread that is calling."""
+    if "asyncio.tasks" in _modules:
+        tasks = _modules["asyncio.tasks"]
+        try:
+            if (loop := tasks.events._get_running_loop()) and (task := tasks.current_task(loop)):
+                return task
+        except AttributeError:  # another thread is still importing it
+            pass
+    if "greenlet._greenlet" in _modules:
+        try:
+            greenlet = _modules["greenlet._greenlet"].getcurrent()
+        except (AttributeError, RuntimeError):  # the same, or the interpreter is shutting down
+            return thread
+        if greenlet.parent is not None:
+            return greenlet
+    return thread
+
+
+class Turn:
+    """One call. Whoever makes one calls `leave`, and once more if that is interrupted."""
+
+    owner: object = None
+    thread: threading.Thread | None = None
+    neighbours: set[Turn] | None = None  # the turns of the thread that entered it
+    outer: tuple[Turn, ...] = ()
+    on_loop = False
+    is_block = False  # unlike a call, a block can be left open while its thread does something else
+    safety_net: object = None
+    wait: Wait | None = None
+    began: float | None = None
+    running = False
+    over = False
+    lost: str | None = None
+
+    def __init__(
+        self, keys: Sequence[Key], function: bytes, timeout: float | None, max_waiting: int | None
+    ) -> None:
+        self.backend = current_backend()
+        self.keys = keys
+        self.function = function
+        self.timeout = timeout
+        self.max_waiting = max_waiting
+        self.tickets: list[Ticket] = []
+
+    def take(self) -> None:
+        self.enter()
+        while wait := self.proceed():
+            wait.block()
+
+    async def take_async(self) -> None:
+        self.on_loop = True
+        self.enter()
+        while wait := self.proceed():
+            await wait.suspend(self.leave)
+
+    def enter(self) -> None:
+        """Make this the caller's turn."""
+        self.thread = thread = threading.current_thread()
+        self.owner = _owner(thread)
+        self.neighbours = neighbours = _this_thread.turns
+        neighbours.add(self)
+        if outer := _context.get():
+            self.outer = outer = tuple([turn for turn in outer if not turn.over])
+        _context.set((*outer, self))
+
+    def proceed(self) -> Wait | None:
+        """Join the remaining keys in order. Stop at the first that is not free, and return its wait."""
+        tickets, backend = self.tickets, self.backend
+        debug = log.isEnabledFor(DEBUG)
+        for key in self.keys[len(tickets) :] if tickets else self.keys:
+            if self.outer and self._nest(key):
+                continue
+            ticket = Ticket(backend, key, self.function, (self.thread or threading.current_thread()).name)
+            ticket.users = {self}
+            ticket.max_waiting = self.max_waiting
+            ticket.on_loop = self.on_loop
+            if tickets:
+                ticket.earlier = [earlier for earlier in tickets if len(earlier.users) == 1]
+            tickets.append(ticket)
+            pause = backend.advance(ticket)
+            if debug:
+                log.debug("job %d (%s) joined %s", ticket.id, self.function.decode(), name_key(ticket))
+            if pause is not None:
+                return self._wait_for(ticket)
+        self.running = True
+        if debug:
+            self._log("started")
+        return None
+
+    def _nest(self, key: Key) -> bool:
+        """Share the caller's ticket for this key, if it has one."""
+        for turn in self.outer:
+            if turn.owner is not self.owner or turn.backend is not self.backend:
+                continue
+            for ticket in turn.tickets:
+                if ticket.key.digest != key.digest:
+                    continue
+                # Only a signal handler or a finaliser can find its own thread leaving or waiting.
+                if ticket.leaving or not ticket.users:
+                    self.backend.leave(ticket)
+                elif ticket.started_at is None and self.backend.advance(ticket) is not None:
+                    raise DeadlockError(
+                        f"deadlock: this call for {name_key(ticket)} interrupts its own thread's wait for "
+                        "that key, and would queue behind it; use submit() in a signal handler or finaliser"
+                    )
+                else:
+                    self.tickets.append(ticket)
+                    ticket.users.add(self)
+                    if ticket.wake:
+                        ticket.wake()
+                    return True
+        return False
+
+    def _wait_for(self, ticket: Ticket) -> Wait:
+        if self.began is None:
+            self.began = time.monotonic()
+        if self.owner is None:  # submitted: nothing is stuck behind it but its own earlier keys
+            holders = [earlier.ref() for earlier in ticket.earlier]
+        else:
+            holders = stuck_while_waiting(self.backend, self.on_loop, ticket)
+        inherited = any(held.key.digest == ticket.key.digest for turn in self.outer for held in turn.tickets)
+        warn_after = SUSPICIOUS_WAIT if inherited else LONG_WAIT
+        self.wait = Wait(ticket, self.began, self.timeout, holders, warn_after)
+        return self.wait
+
+    def leave(self) -> None:
+        if self.over:
+            return
+        backend = self.backend
+        if backend.pid == os.getpid():
+            if self.wait:
+                self.wait.close()
+            for ticket in self.tickets[::-1]:
+                ticket.users.discard(self)
+                if not ticket.users:
+                    ticket.leaving = True
+                    backend.leave(ticket)
+                if ticket.lost:
+                    self.lost = ticket.lost
+        if self.neighbours:
+            self.neighbours.discard(self)
+        self.over = True
+        self.owner = self.safety_net = None
+        if (context := _context.get()) and context[-1] is self:
+            _context.set(self.outer)
+        if self.running and log.isEnabledFor(DEBUG):
+            self._log("finished")
+
+    async def leave_async(self) -> None:
+        if self.backend.remote:
+            await off_loop(self.leave)
+        else:
+            self.leave()
+
+    def leave_soon(self) -> None:
+        """Leave without keeping the loop, for a task that can no longer await."""
+        if self.backend.remote and not self.over:
+            dispatch(self.leave)
+        else:
+            self.leave()
+
+    def raise_if_lost(self) -> None:
+        if self.lost:
+            raise TurnLost(self.lost)
+
+    def _log(self, event: str) -> None:
+        for ticket in self.tickets:
+            log.debug("job %d (%s) %s on %s", ticket.id, self.function.decode(), event, name_key(ticket))
+
+
+def innermost() -> Turn | None:
+    """The turn that the caller is running."""
+    owner = _owner(threading.current_thread())
+    for turn in reversed(_context.get()):
+        if turn.owner is owner and turn.running and turn.backend.pid == os.getpid():
+            return turn
+    return None
+
+
+def stuck_while_waiting(backend: Backend, on_loop: bool, own: Ticket | None = None) -> list[Ref]:
+    """The places that cannot be given up for as long as the caller waits: the first one of each key."""
+    thread = threading.current_thread()
+    owner = _owner(thread)
+    context = _context.get()
+    if sys.is_finalizing():  # every other thread is frozen for good
+        tickets = list(backend.tickets)
+    else:
+        if on_loop:  # its own, and those of the plain calls that are running its loop
+            turns = [turn for turn in context if turn.owner is owner or turn.owner is thread]
+        else:  # everything on this thread, other tasks included, but for an earlier request's open block
+            turns = [
+                turn
+                for turn in list(_this_thread.turns)
+                if turn.thread is thread and (turn in context or not (turn.is_block and turn.owner is owner))
+            ]
+        tickets = [ticket for turn in turns for ticket in turn.tickets]
+    first: dict[object, Ref] = {}
+    for ticket in sorted(tickets, key=lambda ticket: ticket.id):
+        if ticket is not own and ticket.backend is backend and ticket.id and not ticket.target:
+            first.setdefault(ticket.key.digest, ticket.ref())
+    return [*first.values(), *_wrappers()]
+
+
+def _wrappers() -> list[Ref]:
+    numbers = [[int(part) for part in entry.split(":")] for entry in os.environ.get(WRAPPERS, "").split()]
+    return [Ref((high, low), job, slot) for high, low, job, slot in numbers]
+
+
+def as_wrapper(ticket: Ticket) -> dict[str, str]:
+    """The environment for a command that this ticket's job will wait for."""
+    entry = ":".join(map(str, (*ticket.key.digest, ticket.id, ticket.slot)))
+    return {**os.environ, WRAPPERS: f"{os.environ.get(WRAPPERS, '')} {entry}".strip()}

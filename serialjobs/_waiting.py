@@ -1,0 +1,170 @@
+"""The wait: one protocol, and a way each for threads and tasks to sleep between its steps."""
+
+from __future__ import annotations
+
+import math
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TypeVar
+
+from ._errors import JobCancelled, WaitTimeout
+from ._messages import describe, duration, log, name_key
+from ._model import Ref, Ticket, is_inherited
+from ._workers import dispatch
+
+T = TypeVar("T")
+
+LONG_WAIT = 60.0
+SUSPICIOUS_WAIT = 2.0  # for a caller that the holder started, and is probably waiting for
+
+# On Windows, Ctrl-C does not interrupt the main thread's wait for a lock.
+LONGEST_SLEEP = 0.2 if sys.platform == "win32" else LONG_WAIT
+
+# A roster that is busy for an instant must not make `timeout=0` fail on a free key.
+_GRACE = 0.5
+
+_warned: dict[tuple[int, int], object] = {}  # by pid and holder, oldest first
+
+
+def check_timeout(timeout: float | None) -> None:
+    if timeout is None:
+        return
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float):
+        raise TypeError(f"timeout must be a number of seconds or None, not {type(timeout).__name__}")
+    if not timeout >= 0:
+        raise ValueError(f"timeout must be 0 or more seconds, or None for no limit, not {timeout}")
+
+
+class Wait:
+    """A ticket's wait. Whoever makes one has to `close` it and leave the ticket, however it ends."""
+
+    def __init__(
+        self,
+        ticket: Ticket,
+        began: float,
+        timeout: float | None,
+        holders: Sequence[Ref],
+        warn_after: float = LONG_WAIT,
+    ) -> None:
+        self.ticket = ticket
+        self.began = began
+        self.deadline = math.inf if timeout is None else began + timeout
+        self.warn_at = began + warn_after
+        self.holders = holders  # the places that cannot end while this wait lasts, until announced
+        self.notices: list[Ticket] = []
+
+    def step(self) -> float | None:
+        """Look once. None if the wait is over, else the longest that the caller may sleep."""
+        ticket = self.ticket
+        backend = ticket.backend
+        if is_inherited(backend):
+            raise JobCancelled(f"the place in the queue for {name_key(ticket)} is the parent process's")
+        pause = backend.advance(ticket)
+        if pause is None:
+            self.close()
+            return None
+        now = time.monotonic()
+        deadline = self.deadline if ticket.behind else max(self.deadline, self.began + _GRACE)
+        if now >= deadline:
+            raise WaitTimeout(self._status(now, describe(backend.obstacle(ticket))))
+        if self.holders and ticket.behind:
+            if backend.announce(self.notices, self.holders, ticket.target or ticket.ref()):
+                self.holders = ()
+            else:
+                pause = min(pause, 0.01)
+        if now >= self.warn_at:
+            self.warn_at = now + LONG_WAIT
+            self._warn(now)
+        return min(pause, deadline - now)
+
+    def close(self) -> None:
+        for notice in self.notices:
+            notice.backend.leave(notice)
+
+    def block(self) -> None:
+        """Sleep this thread until the wait is over."""
+        ticket = self.ticket
+        alarm = threading.Lock()  # looked up now, so that it is gevent's where gevent has patched it
+        alarm.acquire()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # woken twice
+                alarm.release()
+
+        ticket.blocking = True
+        ticket.wake = wake
+        while (pause := self.step()) is not None:
+            pause = self._until_warning(pause)
+            if not ticket.backend.listen(ticket, pause):
+                is_main = threading.current_thread() is threading.main_thread()
+                alarm.acquire(timeout=min(pause, LONGEST_SLEEP) if is_main else pause)
+
+    async def suspend(self, abandon: Callable[[], None]) -> None:
+        """Suspend this task until the wait is over. `abandon` is called if its loop turns out closed."""
+        import asyncio
+
+        loop = asyncio.get_running_loop()
+        alarm = asyncio.Event()
+
+        def wake() -> None:
+            try:
+                # From another task of this loop, the loop is known to be awake.
+                if asyncio._get_running_loop() is loop and asyncio.current_task(loop):
+                    alarm.set()
+                else:
+                    loop.call_soon_threadsafe(alarm.set)
+            except RuntimeError:
+                abandon()
+
+        self.ticket.wake = wake
+        remote = self.ticket.backend.remote
+        while (pause := await off_loop(self.step) if remote else self.step()) is not None:
+            timer = loop.call_later(self._until_warning(pause), alarm.set)
+            try:
+                await alarm.wait()
+            finally:
+                timer.cancel()
+            alarm.clear()
+
+    def _until_warning(self, pause: float) -> float:
+        return max(0.0, min(pause, self.warn_at - time.monotonic()))
+
+    def _status(self, now: float, cause: str) -> str:
+        ticket = self.ticket
+        subject = f"job {ticket.target.id} on " if ticket.target else ""
+        return f"waited {duration(now - self.began)} for {subject}{name_key(ticket)}: {cause}"
+
+    def _warn(self, now: float) -> None:
+        backend = self.ticket.backend
+        obstacle = backend.obstacle(self.ticket)
+        holder = (backend.pid, obstacle.holder.ref.id if obstacle.holder else self.ticket.id)
+        mine = object()
+        if _warned.setdefault(holder, mine) is mine:
+            if len(_warned) > 20_000:
+                for old in list(_warned)[:10_000]:
+                    _warned.pop(old, None)
+            log.warning("%s", self._status(now, describe(obstacle)))
+
+
+async def off_loop(action: Callable[[], T]) -> T:
+    """Run `action` on a worker, to its end even if this task is cancelled.
+
+    The loop's own executor will not do: it may be full of callers that wait for this very job.
+    """
+    import asyncio
+    from concurrent.futures import Future
+
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(action())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    dispatch(run)
+    return await asyncio.wrap_future(outcome)
