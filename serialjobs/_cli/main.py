@@ -1,0 +1,146 @@
+"""Arguments, exit statuses and the `wait` command."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import os
+import sys
+import time
+from collections.abc import Sequence
+from typing import NoReturn
+
+from .. import __version__
+from .._config import configure
+from .._errors import JobCancelled, QueueFull, SerialJobsError, TurnLost, WaitTimeout
+from .._job import active_jobs
+from .._messages import duration, printable, redact
+from .._waiting import check_timeout
+
+TRY_AGAIN = 75  # EX_TEMPFAIL
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(redact(message)))
+
+
+def _seconds(text: str) -> float:
+    try:
+        check_timeout(float(text))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, such as 30 or 0.5") from None
+    return float(text)
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 0 or more")
+    return int(text)
+
+
+def _text(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("must not be empty")
+    return text
+
+
+def _parser() -> argparse.ArgumentParser:
+    place = _Parser(add_help=False, argument_default=argparse.SUPPRESS)
+    place.add_argument("--dir", type=_text, help="the queues' directory, in place of SERIALJOBS_DIR")
+    place.add_argument("--url", type=_text, help="the queues' PostgreSQL server, in place of SERIALJOBS_URL")
+    parser = _Parser(
+        prog="serialjobs", description="See and steer the queues of serialjobs.", parents=[place]
+    )
+    parser.add_argument("--version", action="version", version=f"serialjobs {__version__}")
+    commands = parser.add_subparsers(dest="action", required=True)
+
+    def add(name: str, purpose: str, usage: str | None = None) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=purpose, description=purpose, usage=usage, parents=[place])
+
+    command = add("list", "show each key's running job, then its waiters in order")
+    command.add_argument("key", nargs="?", type=_text, metavar="KEY")
+    command.add_argument("--json", action="store_true", help="print an array of objects")
+    command.add_argument("--watch", action="store_true", help="show it again every second, until Ctrl-C")
+
+    usage = "serialjobs run KEY [--timeout S] [--max-waiting N] -- COMMAND..."
+    command = add("run", "run a command on its turn; exit 75 if it does not get one", usage)
+    command.add_argument("key", type=_text, metavar="KEY")
+    command.add_argument("--timeout", type=_seconds, metavar="S", help="wait at most S seconds")
+    command.add_argument("--max-waiting", type=_count, metavar="N", help="give up if N jobs already wait")
+
+    command = add("wait", "return when the key's queue is empty; exit 75 on a timeout")
+    command.add_argument("key", type=_text, metavar="KEY")
+    command.add_argument("--timeout", type=_seconds, metavar="S", help="wait at most S seconds")
+
+    command = add("cancel", "withdraw a waiting job, or ask a running one to stop")
+    command.add_argument("id", type=_count, metavar="ID")
+    command.add_argument("--kill", action="store_true", help="end a running job's whole process")
+    return parser
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    parser = _parser()
+    # The command is split off by hand, because argparse would look into it and drop a `--` of its own.
+    if "--" in words and "run" in (before := words[: words.index("--")]):
+        arguments = parser.parse_args(before)
+        arguments.command = words[len(before) + 1 :]
+    else:
+        arguments, extra = parser.parse_known_args(words)
+        if extra and arguments.action != "run":
+            parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    if arguments.action == "run" and not getattr(arguments, "command", None):
+        parser.error("run needs `--` and then a command, as in: serialjobs run backup -- ./backup.sh")
+    if "dir" in arguments and "url" in arguments:
+        parser.error("give --dir or --url, not both")
+    return arguments
+
+
+def _wait(key: str, timeout: float | None) -> int:
+    began = time.monotonic()
+    while jobs := active_jobs(key):
+        try:
+            jobs[-1].wait(None if timeout is None else max(0.0, began + timeout - time.monotonic()))
+        except WaitTimeout:
+            first = jobs[0]
+            raise WaitTimeout(
+                f"waited {duration(time.monotonic() - began)} for {key!r} to empty: it had {len(jobs)} "
+                f"job(s), first job {first.id} ({first.function}, pid {first.pid})"
+            ) from None
+    return 0
+
+
+def _act(arguments: argparse.Namespace) -> int:
+    if "dir" in arguments or "url" in arguments:
+        configure(getattr(arguments, "dir", None), getattr(arguments, "url", None))
+    if arguments.action == "wait":
+        return _wait(arguments.key, arguments.timeout)
+    # Imported on need, since cron pays for every import.
+    if arguments.action == "list":
+        from .listing import show
+
+        return show(arguments.key, arguments.json, arguments.watch)
+    if arguments.action == "run":
+        from .run import run
+
+        return run(arguments.key, arguments.command, arguments.timeout, arguments.max_waiting)
+    from .cancel import cancel
+
+    return cancel(arguments.id, arguments.kill)
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    arguments = _parse(list(sys.argv[1:] if words is None else words))
+    logging.basicConfig(format="serialjobs: %(message)s")
+    if sys.stdout:
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        return _act(arguments)
+    except (SerialJobsError, ValueError) as error:
+        print(f"serialjobs: {type(error).__name__}: {printable(str(error))}", file=sys.stderr)
+        return TRY_AGAIN if isinstance(error, WaitTimeout | QueueFull | JobCancelled | TurnLost) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

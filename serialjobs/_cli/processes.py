@@ -1,0 +1,20 @@
+"""From a job to its process, if that is really the one behind its pid."""
+
+import socket
+
+import psutil
+
+from .._identity import birth
+from .._model import Record
+
+
+def process_of(job: Record) -> psutil.Process | None:
+    """None for another host or PID namespace, or a pid that has ended or been reused."""
+    if not job.birth or job.host not in (None, socket.gethostname()):
+        return None
+    try:
+        # Made before the check: from here on psutil itself refuses to signal a reused pid.
+        process = psutil.Process(job.pid)
+    except (psutil.Error, OverflowError):
+        return None
+    return process if birth(job.pid) == job.birth else None

@@ -1,0 +1,64 @@
+"""`serialjobs run`: a command as a job."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import threading
+from subprocess import Popen
+
+from .._keys import literal
+from .._messages import log, printable
+from .._model import FUNCTION_BYTES, Ticket, to_label
+from .._turn import Turn, as_wrapper
+
+if sys.platform == "win32":
+    from .spawn_windows import spawn
+else:
+    from .spawn_posix import spawn
+
+LABEL = "run "  # how the function of such a job begins
+
+
+def run(key: str, command: list[str], timeout: float | None, max_waiting: int | None) -> int:
+    label = to_label(LABEL + os.path.basename(command[0]), FUNCTION_BYTES)  # arguments are never written
+    turn = Turn([literal(key)], label, timeout, max_waiting)
+    try:
+        turn.take()
+        status = _run(command, turn.tickets[0])
+    finally:
+        turn.leave()
+    turn.raise_if_lost()
+    if status < 0 and sys.platform != "win32":  # end by the signal that ended the command
+        turn.backend.close()
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        signal.raise_signal(-status)
+        return 128 - status
+    return status
+
+
+def _run(command: list[str], ticket: Ticket) -> int:
+    try:
+        child = spawn(command, as_wrapper(ticket), ticket.backend.lifelines(ticket))
+    except OSError as error:
+        log.error("cannot run %s: %s", printable(command[0]), error.strerror)
+        return 127 if isinstance(error, FileNotFoundError) else 126
+    ended = threading.Event()
+    if ticket.backend.remote:
+        threading.Thread(target=_stop_if_lost, args=(child, ticket, ended), daemon=True).start()
+    try:
+        return child.wait()
+    finally:
+        ended.set()
+
+
+def _stop_if_lost(child: Popen[bytes], ticket: Ticket, ended: threading.Event) -> None:
+    """A command cannot check `cancel_requested`, so it is ended before the server frees its key."""
+    while not ended.wait(0.1):
+        if ticket.backend.cancel_requested(ticket.ref()) and ticket.lost:
+            child.terminate()
+            if not ended.wait(3):
+                child.kill()
+            return

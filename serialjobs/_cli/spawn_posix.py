@@ -1,0 +1,87 @@
+"""Starts a command so that the turn lasts as long as it does, even if this wrapper is killed.
+
+The command inherits the descriptors that keep the turn. Since some commands close what they inherit,
+a keeper process holds them too, until the command has ended.
+"""
+
+from __future__ import annotations
+
+import sys
+
+assert sys.platform != "win32"
+
+import atexit
+import fcntl
+import os
+import signal
+import time
+from contextlib import suppress
+from subprocess import Popen
+
+_FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+_PASSED_ON = (*_FROM_THE_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def spawn(command: list[str], environment: dict[str, str], lifelines: list[int]) -> Popen[bytes]:
+    for fd in lifelines:
+        fcntl.fcntl(fd, fcntl.F_DUPFD, 10)  # inheritable, and clear of the numbers that shell scripts use
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
+    try:
+        to_keeper = _start_keeper()
+
+        def before_exec() -> None:
+            os.write(to_keeper, b"%d" % os.getpid())
+            if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+                signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+        child = Popen(command, env=environment, close_fds=False, preexec_fn=before_exec)
+
+        def pass_on(number: int, frame: object) -> None:
+            if not (number in _FROM_THE_KEYBOARD and _in_foreground()):  # else it has had its own
+                child.send_signal(number)
+
+        for number in _PASSED_ON:
+            signal.signal(number, pass_on)
+        return child
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _in_foreground() -> bool:
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
+
+
+def _start_keeper() -> int:
+    """Returns the pipe that tells the keeper the command's pid and, by closing, of the wrapper's end."""
+    from_wrapper, to_keeper = os.pipe()
+    if keeper := os.fork():
+        os.close(from_wrapper)
+        atexit.register(_dismiss, keeper)
+        return to_keeper
+    try:
+        os.setsid()
+        os.close(to_keeper)
+        os.closerange(0, 3)  # or a reader of the command's output would wait for the keeper too
+        with open(from_wrapper, "rb") as pipe:
+            _outlast(int(pipe.read()))
+    finally:
+        os._exit(0)
+
+
+def _dismiss(keeper: int) -> None:
+    """Reap it here: a container's first process may not."""
+    os.kill(keeper, signal.SIGKILL)
+    os.waitpid(keeper, 0)
+
+
+def _outlast(pid: int) -> None:
+    with suppress(PermissionError):
+        os.kill(pid, 0)  # raises if it is gone, which saves the import
+    import psutil
+
+    command = psutil.Process(pid)
+    while command.is_running() and command.status() != psutil.STATUS_ZOMBIE:
+        time.sleep(0.02)
