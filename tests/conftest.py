@@ -1,0 +1,72 @@
+import sys
+
+import pytest
+from support.programs import Programs
+from support.waiting import until
+
+import serialjobs
+from serialjobs import _config
+
+
+def pytest_addoption(parser):
+    parser.addoption("--postgres", action="store_true", help="also test against a real PostgreSQL server")
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("both_backends"):
+        on_server = pytest.param("postgres", marks=pytest.mark.postgres)
+        metafunc.parametrize("backend", ["local", on_server], indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    unmet = {
+        "postgres": not config.getoption("--postgres"),
+        "posix": sys.platform == "win32",
+        "linux": sys.platform != "linux",
+    }
+    left_out = [item for item in items if any(unmet.get(mark.name) for mark in item.iter_markers())]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.fixture(scope="session")
+def server():
+    from support.postgres import Server
+
+    server = Server()
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def scratch(tmp_path):
+    """The directory of this test's queues."""
+    return tmp_path / "queues"
+
+
+@pytest.fixture(autouse=True)
+def backend(request, scratch):
+    """Gives each test queues of its own, which its children inherit, and checks that it empties them."""
+    name = getattr(request, "param", "postgres" if request.node.get_closest_marker("postgres") else "local")
+    if name == "postgres":
+        serialjobs.configure(url=request.getfixturevalue("server").url)
+    else:
+        serialjobs.configure(directory=scratch)
+    yield name
+    chosen = _config._chosen[1]
+    try:
+        until(lambda: not (chosen and chosen.tickets), "this process's jobs to end")
+        if name == "postgres":
+            serialjobs.configure(url=request.getfixturevalue("server").url)
+            until(lambda: not serialjobs.active_jobs(), "the server to drop this test's jobs")
+    finally:
+        if chosen:
+            chosen.tickets.clear()  # so that one failure does not fail every later test
+        serialjobs.configure(directory=scratch)
+
+
+@pytest.fixture
+def programs(backend, tmp_path):
+    programs = Programs(tmp_path)
+    yield programs
+    programs.close()
