@@ -1,0 +1,1 @@
+"""Measurements of serialjobs beside its peers: `python -m benchmarks --help`."""
