@@ -2,68 +2,99 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
 
 from .._config import current_backend
-from .._errors import SerialJobsError, WaitTimeout
+from .._errors import SerialJobsError
 from .._job import Job
 from .._messages import name_job
 from .._model import Record
-from .processes import process_of
+from .processes import is_alive, process_id, process_of
 from .run import LABEL
 
-GRACE = 5.0  # seconds between asking a process to end and forcing it
+_ANSWER = 2.0  # seconds for a waiting job to withdraw, which its own process has to do
+_GRACE = 5.0  # seconds between asking a process to end and forcing it
 
 
 def cancel(job_id: int, kill: bool) -> int:
     backend = current_backend()
-    jobs = backend.jobs(None)
-    job = next((job for job in jobs if job.ref.id == job_id), None)
+    job = _find(job_id)
     if job is None or not backend.cancel(job.ref):
         raise SerialJobsError(f"there is no live job {job_id} in {backend.location()}")
-    if job.started_at is None:
+    if job.started_at is None and _within(_ANSWER, lambda: not _find(job_id)):
         print(f"cancelled {name_job(job)}, which was waiting for {job.key!r}")
-    elif not kill:
-        print(
-            f"asked {name_job(job)} to stop; it runs on unless it checks cancel_requested, or you add --kill"
-        )
+    elif kill:
+        _kill(job)
+    elif job.started_at is None:
+        print(f"asked {name_job(job)} to withdraw, but its process does not respond; --kill ends it")
+    elif job.function.startswith(LABEL):
+        print(f"asked {name_job(job)} to stop, but a command cannot see that; --kill ends it")
     else:
-        _kill(job, jobs)
+        print(f"asked {name_job(job)} to stop; unless it checks cancel_requested, only --kill ends it")
     return 0
 
 
-def _kill(job: Record, jobs: list[Record]) -> None:
+def _find(job_id: int) -> Record | None:
+    return next((job for job in current_backend().jobs(None) if job.ref.id == job_id), None)
+
+
+def _within(seconds: float, condition: Callable[[], bool]) -> bool:
+    # Not Job.wait, which under `serialjobs run` would take a wait for a cancelled sibling as a deadlock.
+    deadline = time.monotonic() + seconds
+    while not (met := condition()) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return met
+
+
+def _kill(job: Record) -> None:
     process = process_of(job)
-    if process is None:
-        raise SerialJobsError(
-            f"asked {name_job(job)} to stop, but sent no signal: that pid is not its process here. It runs "
-            "on another host or in another PID namespace, or its process has ended and left a command running"
-        )
-    for other in jobs:
-        if (other.pid, other.birth) == (job.pid, job.birth) and other is not job:
-            print(f"{name_job(other)}, {Job(other).state} on {other.key!r}, goes with the process")
-    try:
-        # The job of `serialjobs run` is its command, which would outlive a wrapper killed by force.
-        family = [*(process.children(recursive=True) if job.function.startswith(LABEL) else ()), process]
-        for action, manner in ((_terminate, "terminated"), (psutil.Process.kill, "killed")):
-            for member in family:
-                with suppress(psutil.NoSuchProcess):
-                    action(member)
-            with suppress(WaitTimeout):
-                Job(job).wait(GRACE)
-                print(f"{manner} {name_job(job)}")
-                return
-    except psutil.NoSuchProcess:
+    jobs = [other for other in current_backend().jobs(None) if process_id(other) == process_id(job)]
+    if not any(other.ref == job.ref for other in jobs):
         print(f"{name_job(job)} has ended by itself")
         return
+    if process is None:
+        cause = "it is on another host or in another PID namespace"
+        if job.function.startswith(LABEL):
+            cause += f", or it has died and left its command running ({job.message})"
+        raise SerialJobsError(f"sent no signal to {name_job(job)}, whose process is not here: {cause}")
+    for other in jobs:
+        if other.ref != job.ref:
+            print(f"{name_job(other)}, {Job(other).state} on {other.key!r}, goes with the process")
+    try:
+        print(f"{_end(job, process)} {name_job(job)}")
     except psutil.AccessDenied:
         raise SerialJobsError(f"not allowed to signal {name_job(job)}; try as its user") from None
-    raise SerialJobsError(f"{name_job(job)} still has the turn, although its process was killed")
 
 
-def _terminate(process: psutil.Process) -> None:
-    process.terminate()
-    if process.status() == psutil.STATUS_STOPPED:  # it would not see the signal
-        process.resume()
+def _end(job: Record, process: psutil.Process) -> str:
+    """End the process politely, or else by force, and say which it took."""
+
+    def descendants(recursive: bool = True) -> list[psutil.Process]:
+        # The work of `serialjobs run` is in its command, which would outlive a wrapper killed by force.
+        with suppress(psutil.NoSuchProcess):
+            return process.children(recursive) if job.function.startswith(LABEL) else []
+        return []
+
+    def is_over() -> bool:
+        return not _find(job.ref.id) and not any(map(is_alive, family))
+
+    family, told_by_wrapper = descendants(), descendants(recursive=False)
+    for member in (*family, process):
+        with suppress(psutil.NoSuchProcess):
+            if member not in told_by_wrapper:  # to some programs a second SIGTERM means "abort"
+                member.terminate()
+            if member.status() == psutil.STATUS_STOPPED:  # it would not see the signal
+                member.resume()
+    if _within(_GRACE, is_over):
+        return "terminated"
+    family += descendants()
+    for member in (*family, process):
+        with suppress(psutil.NoSuchProcess):
+            member.kill()
+    if _within(_GRACE, is_over):
+        return "killed"
+    raise SerialJobsError(f"{name_job(job)} has not ended, although its process was killed")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import errno
 import logging
 import os
 import sys
@@ -18,6 +19,7 @@ from .._messages import duration, printable, redact
 from .._waiting import check_timeout
 
 TRY_AGAIN = 75  # EX_TEMPFAIL
+_READER_HAS_LEFT = (errno.EPIPE, errno.EINVAL) if sys.platform == "win32" else (errno.EPIPE,)  # `| head`
 
 
 class _Parser(argparse.ArgumentParser):
@@ -141,6 +143,8 @@ def main(words: Sequence[str] | None = None) -> int:
         return TRY_AGAIN if isinstance(error, WaitTimeout | QueueFull | JobCancelled | TurnLost) else 1
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # as under `| head`
+    except OSError as error:
+        if error.errno not in _READER_HAS_LEFT:
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -1,6 +1,7 @@
 """From a job to its process, if that is really the one behind its pid."""
 
 import socket
+from contextlib import suppress
 
 import psutil
 
@@ -18,3 +19,14 @@ def process_of(job: Record) -> psutil.Process | None:
     except (psutil.Error, OverflowError):
         return None
     return process if birth(job.pid) == job.birth else None
+
+
+def process_id(job: Record) -> tuple[str | None, int, int]:
+    """Equal for the jobs of one process."""
+    return job.host, job.pid, job.birth
+
+
+def is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False

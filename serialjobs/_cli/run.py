@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import signal
 import sys
 import threading
 from subprocess import Popen
@@ -14,9 +13,9 @@ from .._model import FUNCTION_BYTES, Ticket, to_label
 from .._turn import Turn, as_wrapper
 
 if sys.platform == "win32":
-    from .spawn_windows import spawn
+    from .spawn_windows import spawn, wait
 else:
-    from .spawn_posix import spawn
+    from .spawn_posix import die_of, spawn, wait
 
 LABEL = "run "  # how the function of such a job begins
 
@@ -30,12 +29,9 @@ def run(key: str, command: list[str], timeout: float | None, max_waiting: int | 
     finally:
         turn.leave()
     turn.raise_if_lost()
-    if status < 0 and sys.platform != "win32":  # end by the signal that ended the command
+    if sys.platform != "win32" and status < 0:
         turn.backend.close()
-        if -status != signal.SIGKILL:
-            signal.signal(-status, signal.SIG_DFL)
-        signal.raise_signal(-status)
-        return 128 - status
+        return die_of(-status)
     return status
 
 
@@ -45,11 +41,13 @@ def _run(command: list[str], ticket: Ticket) -> int:
     except OSError as error:
         log.error("cannot run %s: %s", printable(command[0]), error.strerror)
         return 127 if isinstance(error, FileNotFoundError) else 126
+    # For whoever has to find the command after its wrapper was killed.
+    ticket.backend.report(ticket.ref(), b"the command is pid %d" % child.pid, None)
     ended = threading.Event()
     if ticket.backend.remote:
         threading.Thread(target=_stop_if_lost, args=(child, ticket, ended), daemon=True).start()
     try:
-        return child.wait()
+        return wait(child)
     finally:
         ended.set()
 

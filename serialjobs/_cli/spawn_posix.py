@@ -13,6 +13,7 @@ assert sys.platform != "win32"
 import atexit
 import fcntl
 import os
+import resource
 import signal
 import time
 from contextlib import suppress
@@ -20,32 +21,55 @@ from subprocess import Popen
 
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 _PASSED_ON = (*_FROM_THE_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_SENT_BY_THE_KERNEL = 0x80
 
 
 def spawn(command: list[str], environment: dict[str, str], lifelines: list[int]) -> Popen[bytes]:
+    """Signals are held back from here until `wait`."""
     for fd in lifelines:
         fcntl.fcntl(fd, fcntl.F_DUPFD, 10)  # inheritable, and clear of the numbers that shell scripts use
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # inherited as ignored, it would lose the exit status
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
-    try:
-        to_keeper = _start_keeper()
+    to_keeper = _start_keeper()
 
-        def before_exec() -> None:
-            os.write(to_keeper, b"%d" % os.getpid())
-            if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
-                signal.signal(signal.SIGINT, signal.SIG_DFL)
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-        child = Popen(command, env=environment, close_fds=False, preexec_fn=before_exec)
-
-        def pass_on(number: int, frame: object) -> None:
-            if not (number in _FROM_THE_KEYBOARD and _in_foreground()):  # else it has had its own
-                child.send_signal(number)
-
-        for number in _PASSED_ON:
-            signal.signal(number, pass_on)
-        return child
-    finally:
+    def before_exec() -> None:
+        os.write(to_keeper, b"%d" % os.getpid())
+        if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    child = Popen(command, env=environment, close_fds=False, preexec_fn=before_exec)
+
+    def pass_on(number: int, frame: object) -> None:
+        if not (number in _FROM_THE_KEYBOARD and _in_foreground()):  # else it has had its own
+            child.send_signal(number)
+
+    for number in _PASSED_ON:
+        signal.signal(number, pass_on)
+    return child
+
+
+def wait(child: Popen[bytes]) -> int:
+    """Pass signals on until the command ends, except those that its terminal has sent it too."""
+    if sys.platform == "linux":  # which says who sent a signal, so that there is no need to guess
+        awaited = (*_PASSED_ON, signal.SIGCHLD)
+        signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+        while child.poll() is None:
+            info = signal.sigtimedwait(awaited, 1)  # not for ever: another thread may get the SIGCHLD
+            if info and info.si_signo != signal.SIGCHLD:
+                if not (info.si_signo in _FROM_THE_KEYBOARD and info.si_code == _SENT_BY_THE_KERNEL):
+                    child.send_signal(info.si_signo)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _PASSED_ON)
+    return child.wait()
+
+
+def die_of(number: int) -> int:
+    """End as the command did. A container's first process cannot, and gets the status to exit with."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # or this core dump would replace the command's
+    if number != signal.SIGKILL:
+        signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+    return 128 + number
 
 
 def _in_foreground() -> bool:
@@ -82,6 +106,8 @@ def _outlast(pid: int) -> None:
         os.kill(pid, 0)  # raises if it is gone, which saves the import
     import psutil
 
+    from .processes import is_alive
+
     command = psutil.Process(pid)
-    while command.is_running() and command.status() != psutil.STATUS_ZOMBIE:
+    while is_alive(command):
         time.sleep(0.02)

@@ -40,6 +40,10 @@ def spawn(command: list[str], environment: dict[str, str], lifelines: list[int])
     return Popen([shutil.which(command[0]) or command[0], *command[1:]], env=environment, close_fds=False)
 
 
+def wait(child: Popen[bytes]) -> int:
+    return ctypes.c_int32(child.wait()).value  # sys.exit takes a status such as 0xC0000005 only as signed
+
+
 def _limit(group: wintypes.HANDLE, flags: int) -> None:
     # JOBOBJECT_EXTENDED_LIMIT_INFORMATION, of which only LimitFlags, the fifth 32-bit word, is set.
     limits = (wintypes.DWORD * (36 if sys.maxsize > 2**32 else 28))(0, 0, 0, 0, flags)

@@ -1,0 +1,125 @@
+"""The text of a listing."""
+
+from __future__ import annotations
+
+import itertools
+import time
+import unicodedata
+from collections.abc import Callable, Iterator
+
+import psutil
+
+from .._job import Job
+from .._messages import duration, printable, redact
+from .._model import Record
+from .processes import process_id, process_of
+
+STOPPED = "STOPPED"
+_HEADINGS = ("ID", "STATE", "WAITED", "RAN", "PID")
+
+
+class Table:
+    """A row for each job, and under it its progress and its process, so that all fits 80 columns."""
+
+    def __init__(self, jobs: list[Record], key: str | None, location: str) -> None:
+        count = _count(jobs)
+        self.title = (
+            f"{count or 'no'} job{'' if count == 1 else 's'}{'' if key is None else f' on {key!r}'} "
+            f"as user {_ask(psutil.Process().username)} in {location}"
+        )
+        self.queues = [list(queue) for _, queue in itertools.groupby(jobs, lambda job: job.ref.digest)]
+        self.now = time.time()
+        self.processes: dict[object, tuple[bool, str]] = {}
+
+    def lines(self, columns: int | None = None, most: int | None = None) -> list[str]:
+        """At most `columns` wide, with at most `most` jobs of each key."""
+        rows = {job.ref: self._row(job) for queue in self.queues for job in queue[:most]}
+        widths = [max(map(len, column)) for column in zip(_HEADINGS, *rows.values(), strict=True)]
+        layout = ("  " + "".join(f"{{:{width}}}  " for width in widths)).format
+        lines = ["", layout(*_HEADINGS) + "FUNCTION"] if rows else []
+        for queue in self.queues:
+            lines.append(queue[0].key)
+            described: set[object] = set()
+            for job in queue[:most]:
+                start = layout(*rows[job.ref])
+                lines.append(start + _tail(printable(job.function), columns and columns - len(start)))
+                lines += [f"    {detail}" for detail in self._details(job, described)]
+            if most and queue[most:]:
+                lines.append(f"  and {_count(queue[most:])} more waiting")
+        return [*_wrap(printable(self.title), columns), *(_head(printable(line), columns) for line in lines)]
+
+    def _row(self, job: Record) -> tuple[str, ...]:
+        return (
+            str(job.ref.id),
+            STOPPED if self._process(job)[0] else Job(job).state,
+            duration((job.started_at or self.now) - job.queued_at),
+            duration(self.now - job.started_at) if job.started_at else "-",
+            str(job.pid),
+        )
+
+    def _details(self, job: Record, described: set[object]) -> Iterator[str]:
+        if job.progress is not None:
+            yield f"[{'#' * int(job.progress * 20):.<20}] {job.progress:.0%} {job.message or ''}".rstrip()
+        elif job.message:
+            yield job.message
+        if process_id(job) not in described:
+            described.add(process_id(job))
+            yield (f"on {job.host}, " if job.host else "") + self._process(job)[1]
+        if job.unlisted:
+            yield f"and {job.unlisted} more waiting in this process"
+
+    def _process(self, job: Record) -> tuple[bool, str]:
+        if process_id(job) not in self.processes:
+            self.processes[process_id(job)] = _inspect(job)
+        return self.processes[process_id(job)]
+
+
+def _count(jobs: list[Record]) -> int:
+    return sum(1 + job.unlisted for job in jobs)
+
+
+def _inspect(job: Record) -> tuple[bool, str]:
+    """Whether the job's process is stopped, and its user, status, CPU time, memory and command line."""
+    process = process_of(job)
+    if process is None:
+        return False, "its process cannot be seen from here"
+    with process.oneshot():
+        status = _ask(lambda: str(process.status()))
+        cpu = _ask(lambda: duration(sum(process.cpu_times()[:2])))
+        memory = _ask(lambda: f"{process.memory_info().rss / 2**20:.0f}")
+        command = _ask(lambda: redact(" ".join(process.cmdline())))
+        return (
+            status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP),
+            f"{_ask(process.username)}, {status}, CPU {cpu}, {memory} MB: {command}",
+        )
+
+
+def _ask(question: Callable[[], str]) -> str:
+    try:
+        return question()
+    except (psutil.Error, OSError):  # it has ended, or is another user's
+        return "?"
+
+
+def _fitting(text: str, columns: int) -> int:
+    """How many of the first characters fit."""
+    ends = itertools.accumulate(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in text)
+    return min(len(text), max(columns, 0)) if text.isascii() else sum(end <= columns for end in ends)
+
+
+def _head(text: str, columns: int | None) -> str:
+    if columns is None or _fitting(text, columns) == len(text):
+        return text
+    return text[: _fitting(text, columns - 3)] + "..."
+
+
+def _tail(text: str, columns: int | None) -> str:
+    """A dotted name says most at its end."""
+    return _head(text[::-1], columns)[::-1]
+
+
+def _wrap(text: str, columns: int | None) -> Iterator[str]:
+    while text:
+        size = max(1, _fitting(text, columns)) if columns else len(text)
+        yield text[:size]
+        text = text[size:]

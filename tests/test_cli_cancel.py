@@ -1,0 +1,169 @@
+"""`serialjobs cancel`."""
+
+import contextlib
+import shutil
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+from support.waiting import held, listed, until
+
+from serialjobs import active_jobs, serialized
+
+pytestmark = pytest.mark.both_backends
+
+RUN = [sys.executable, "-m", "serialjobs", "run", "k", "--"]
+
+
+def stop(program):
+    program.signal(signal.SIGSTOP)
+    until(lambda: psutil.Process(program.pid).status() == psutil.STATUS_STOPPED)
+
+
+def has_ended(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def test_a_waiting_job_is_withdrawn_and_its_process_spared_even_with_kill(programs):
+    with held("k"):
+        waiter = programs.job("k")
+        job = listed("k", 2)[1]
+        [line] = programs.cli("cancel", job.id, "--kill").finish()
+        assert line.startswith(f"cancelled job {job.id} ")
+        assert len(active_jobs("k")) == 1
+    waiter.expect("JobCancelled").tell()
+    waiter.finish()
+
+
+def test_a_cancelled_command_exits_75_and_never_runs(programs):
+    with held("k"):
+        command = programs.command([*RUN, sys.executable, "-V"])
+        programs.cli("cancel", listed("k", 2)[1].id).finish()
+        assert command.finish(75) == []
+
+
+def test_a_running_job_is_only_asked_to_stop(programs):
+    with serialized("k") as job:
+        [line] = programs.cli("cancel", job.id).finish()
+        until(lambda: job.cancel_requested)
+    assert line.startswith(f"asked job {job.id} ")
+
+
+def test_a_stale_id_exits_1_and_touches_no_later_job(programs):
+    with serialized("k") as stale:
+        pass
+    with serialized("k") as job:
+        command = programs.cli("cancel", stale.id, "--kill")
+        command.finish(1)
+        assert not job.cancel_requested
+    assert f"no live job {stale.id}" in command.stderr
+
+
+def test_kill_ends_the_process_and_names_the_jobs_that_go_with_it(programs):
+    holder = programs.script("""
+        with serialized("k"), serialized("other"):
+            say("running")
+            hear()
+    """).expect("running")
+    behind = programs.job("k")
+    job, other = listed("k", 2)[0], active_jobs("other")[0]
+    goes, ended = programs.cli("cancel", job.id, "--kill").finish()
+    assert goes.startswith(f"job {other.id} ")
+    assert goes.endswith("running on 'other', goes with the process")
+    assert ended.startswith(f"terminated job {job.id} ")
+    behind.expect("running")
+    holder.finish(signal.SIGTERM if sys.platform == "win32" else -signal.SIGTERM)
+
+
+@pytest.mark.posix
+def test_a_stopped_holder_gets_its_chance_to_end_politely(programs):
+    holder = programs.script("""
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+        with serialized("k"):
+            say("running")
+            while True:
+                time.sleep(0.01)
+    """).expect("running")
+    stop(holder)
+    assert programs.cli("cancel", active_jobs("k")[0].id, "--kill").finish()[0].startswith("terminated ")
+    holder.finish(7)
+
+
+@pytest.mark.posix
+def test_a_stopped_waiter_that_blocks_the_queue_can_be_killed(programs):
+    with held("k"):
+        waiter = programs.job("k")
+        job = listed("k", 2)[1]
+        stop(waiter)
+    behind = programs.job("k")
+    listed("k", 2)
+    programs.cli("cancel", job.id, "--kill").finish()
+    behind.expect("running")
+    waiter.finish(-signal.SIGTERM)
+
+
+@pytest.mark.posix
+def test_a_holder_or_a_command_that_ignores_sigterm_is_killed_by_force(programs):
+    source = """
+        signal.signal(signal.SIGTERM, lambda *_: say("ignored"))
+        with serialized(sys.argv[1]):
+            say(os.getpid())
+            hear()
+    """
+    stubborn = [programs.script(source, "plain"), programs.script(source, "inner", prefix=RUN)]
+    processes = [psutil.Process(int(program.read())) for program in stubborn]
+    # Side by side, since each takes the whole period of grace.
+    commands = [programs.cli("cancel", active_jobs(key)[0].id, "--kill") for key in ("plain", "k")]
+    for command, process, program in zip(commands, processes, stubborn, strict=True):
+        assert command.finish()[-1].startswith("killed job ")
+        until(lambda process=process: has_ended(process))
+        assert program.finish(-signal.SIGKILL) == ["ignored"]
+
+
+def test_kill_on_a_command_ends_its_children_too(programs):
+    source = """
+        import subprocess
+        child = subprocess.Popen([sys.executable, "-c", "input()"])
+        say(os.getpid(), child.pid)
+        child.wait()
+    """
+    family = [psutil.Process(int(pid)) for pid in programs.script(source, prefix=RUN).read().split()]
+    assert programs.cli("cancel", active_jobs("k")[0].id, "--kill").finish()[0].startswith("terminated ")
+    assert all(map(has_ended, family))
+    assert not active_jobs("k")
+
+
+@pytest.mark.posix
+def test_kill_after_the_wrapper_has_died_says_where_the_command_is(programs):
+    wrapper = programs.command([*RUN, "sh", "-c", "echo $$; read line"])
+    pid = wrapper.read()
+    until(lambda: active_jobs("k")[0].message)
+    wrapper.kill()
+    command = programs.cli("cancel", active_jobs("k")[0].id, "--kill")
+    command.finish(1)
+    assert f"the command is pid {pid}" in command.stderr
+
+
+@pytest.mark.linux
+def test_kill_never_signals_a_pid_of_another_namespace(programs):
+    unshare = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
+    if not shutil.which("unshare") or subprocess.run([*unshare, "true"], capture_output=True).returncode:
+        pytest.skip("needs root, for PID namespaces")
+    # Each namespace's first child has pid 2: in one it is the job, and in the other a bystander.
+    holder = programs.holder("k", prefix=[*unshare, "sh", "-c", '"$@"; exit', "sh"])
+    [job] = active_jobs("k")
+    source = f"""
+        import subprocess
+        bystander = subprocess.Popen(["sleep", "600"])
+        done = subprocess.run([sys.executable, "-m", "serialjobs", "cancel", "{job.id}", "--kill"])
+        say(bystander.pid, bystander.poll(), done.returncode)
+    """
+    command = programs.script(source, prefix=unshare)
+    assert command.finish() == [f"{job.pid} None 1"]
+    assert "sent no signal" in command.stderr
+    holder.tell()
+    holder.expect("done")
