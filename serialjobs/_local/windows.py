@@ -22,6 +22,8 @@ from typing import TypeAlias
 
 from filelock import lock_descriptor, unlock_descriptor
 
+from .._errors import SetupError
+
 LINUX = False
 CAN_SHRINK = False
 RECHECK = 10.0
@@ -29,8 +31,9 @@ RECHECK = 10.0
 Access: TypeAlias = tuple[()]  # new files inherit the directory's permissions
 PRIVATE: Access = ()
 
-_SHARING_VIOLATION, _DELETE_PENDING = 32, 303
-_SHARE_READ_AND_DELETE, _EVENT_MODIFY_STATE, _DRIVE_REMOTE, _LOCAL_APPDATA = 5, 2, 4, 0x1C
+_NOT_FOUND, _ACCESS_DENIED, _SHARING_VIOLATION = (2, 3), 5, 32
+_SHARE_READ_AND_DELETE, _EVENT_MODIFY_STATE, _TOKEN_QUERY, _DRIVE_REMOTE = 5, 2, 8, 4
+_NO_HANDLE = wintypes.HANDLE(-1).value
 
 
 class _SecurityAttributes(ctypes.Structure):
@@ -38,7 +41,8 @@ class _SecurityAttributes(ctypes.Structure):
 
 
 kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
-kernel32.CreateEventW.restype = kernel32.OpenEventW.restype = wintypes.HANDLE
+_advapi32 = ctypes.WinDLL("advapi32", use_last_error=True)
+kernel32.CreateEventW.restype = kernel32.OpenEventW.restype = kernel32.CreateFileW.restype = wintypes.HANDLE
 kernel32.SetEvent.argtypes = [wintypes.HANDLE]
 
 
@@ -66,9 +70,19 @@ def close_inherited() -> None:
 
 
 def default_directory() -> str:
-    path = ctypes.create_unicode_buffer(wintypes.MAX_PATH)
-    ctypes.OleDLL("shell32").SHGetFolderPathW(None, _LOCAL_APPDATA, None, 0, path)
-    return os.path.join(path.value, "serialjobs")
+    # Not under AppData, of which the Microsoft Store's Python gets a private copy. The profile is found
+    # from the process's token, so no environment variable can move it.
+    token, size = wintypes.HANDLE(), wintypes.DWORD(1024)
+    path = ctypes.create_unicode_buffer(size.value)
+    process = wintypes.HANDLE(_winapi.GetCurrentProcess())
+    checked(_advapi32.OpenProcessToken(process, _TOKEN_QUERY, ctypes.byref(token)))
+    try:
+        userenv = ctypes.WinDLL("userenv", use_last_error=True)
+        if not userenv.GetUserProfileDirectoryW(token, path, ctypes.byref(size)):
+            raise SetupError("this user has no profile directory to keep the queues in; set SERIALJOBS_DIR")
+    finally:
+        kernel32.CloseHandle(token)
+    return os.path.join(path.value, ".serialjobs")
 
 
 def network_filesystem(path: str) -> str | None:
@@ -110,20 +124,21 @@ def open_lifeline(path: str, access: Access) -> int:
 
 
 def is_alive(path: str) -> bool:
-    try:
-        handle = _winapi.CreateFile(
-            path, _winapi.GENERIC_READ, _SHARE_READ_AND_DELETE, 0, _winapi.OPEN_EXISTING, 0, 0
+    for _ in range(50):
+        # Not _winapi.CreateFile: in older Pythons it finds no path that has a letter outside ASCII.
+        handle = kernel32.CreateFileW(
+            path, _winapi.GENERIC_READ, _SHARE_READ_AND_DELETE, None, _winapi.OPEN_EXISTING, 0, None
         )
-    except FileNotFoundError:
-        return False
-    except OSError as error:
-        if error.winerror == _SHARING_VIOLATION:
-            return True
-        if error.winerror == _DELETE_PENDING or not os.path.exists(path):
+        if handle != _NO_HANDLE:
+            _winapi.CloseHandle(handle)
             return False
-        raise
-    _winapi.CloseHandle(handle)
-    return False
+        error = ctypes.get_last_error()
+        if error == _SHARING_VIOLATION or error in _NOT_FOUND:
+            return error == _SHARING_VIOLATION
+        if error != _ACCESS_DENIED:
+            break
+        time.sleep(0.001)  # that is also the answer while a file is being deleted
+    raise OSError(None, ctypes.FormatError(error), path, error)
 
 
 def _event_name(path: str) -> str:
@@ -147,10 +162,9 @@ class Bell:
         # Any user may ring it, since the directory may be shared. A ring only means "look again".
         security = _SecurityAttributes(ctypes.sizeof(_SecurityAttributes))
         descriptor = wintypes.LPVOID()
-        convert = ctypes.WinDLL(
-            "advapi32", use_last_error=True
-        ).ConvertStringSecurityDescriptorToSecurityDescriptorW
-        checked(convert("D:(A;;0x100002;;;WD)(A;;GA;;;OW)", 1, ctypes.byref(descriptor), None))
+        convert = _advapi32.ConvertStringSecurityDescriptorToSecurityDescriptorW
+        everyone_rings_and_the_owner_does_all = "D:(A;;0x100002;;;WD)(A;;GA;;;OW)"
+        checked(convert(everyone_rings_and_the_owner_does_all, 1, ctypes.byref(descriptor), None))
         try:
             security.descriptor = descriptor
             self.event = checked(
