@@ -1,0 +1,108 @@
+"""Inside pools of processes."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+from support import history
+from support.waiting import PATIENCE, held, listed
+
+import serialjobs
+from serialjobs import (
+    DeadlockError,
+    JobCancelled,
+    QueueFull,
+    SerialJobsError,
+    SetupError,
+    TurnLost,
+    WaitTimeout,
+    current_job,
+    serialized,
+)
+
+
+@serialized("k")
+def work(path):
+    with history.recorded(path, "k", current_job().id):
+        return current_job()
+
+
+def ask(**options):
+    with serialized("k", **options):
+        pass
+
+
+@serialized("own")
+def wait_for_itself():
+    current_job().wait()
+
+
+@serialized("own")
+def reconfigure():
+    serialjobs.configure(directory="elsewhere")
+
+
+def throw(error):
+    raise error
+
+
+@pytest.fixture(params=multiprocessing.get_all_start_methods())
+def pool(request):
+    with ProcessPoolExecutor(2, multiprocessing.get_context(request.param)) as pool:
+        pool.submit(int).result(PATIENCE)  # forks now, while the test has no other thread
+        yield pool
+
+
+def test_a_process_pool_runs_a_decorated_function_in_turn(pool, tmp_path):
+    with held("k"):
+        jobs = pool.map(work, [tmp_path / "history"] * 40, timeout=PATIENCE)
+        listed("k", 3)
+    assert sorted(job.id for job in jobs) == history.check(tmp_path / "history")["k"]
+
+
+def test_each_error_crosses_a_process_pool_and_leaves_it_working(pool):
+    with held("k") as holder:
+        cancelled = pool.submit(ask)
+        listed("k", 2)[1].cancel()
+        for kind, future, words in [
+            (JobCancelled, cancelled, f"job {holder.id} "),
+            (WaitTimeout, pool.submit(ask, timeout=0), f"job {holder.id} "),
+            (QueueFull, pool.submit(ask, max_waiting=0), f"job {holder.id} "),
+            (DeadlockError, pool.submit(wait_for_itself), "'own'"),
+            (SetupError, pool.submit(reconfigure), "'own'"),
+            (TurnLost, pool.submit(throw, TurnLost("needs a server")), "needs a server"),
+            (SerialJobsError, pool.submit(throw, SerialJobsError("the base")), "the base"),
+        ]:
+            error = future.exception(PATIENCE)
+            assert type(error) is kind
+            assert words in str(error)
+    pool.submit(ask).result(PATIENCE)
+
+
+@pytest.mark.both_backends
+def test_joblib_runs_a_function_from_main_in_turn_under_its_default_key(programs, tmp_path):
+    pytest.importorskip("joblib")
+    source = """
+        from joblib import Parallel, delayed
+        from support import history
+
+        @serialized
+        def work(path):
+            job = current_job()
+            with history.recorded(path, job.key, 0):
+                time.sleep(0.002)
+            return job.key, job.pid
+
+        own = work(sys.argv[1])
+        say(own[0])
+        hear()
+        others = Parallel(n_jobs=2, batch_size=1)(delayed(work)(sys.argv[1]) for _ in range(20))
+        say({key for key, _ in others} == {own[0]}, len({pid for _, pid in others} - {own[1]}))
+    """
+    app = programs.script(source, tmp_path / "history")
+    key = app.read()
+    with held(key):
+        app.tell()
+        listed(key, 3)
+    assert app.finish() == ["True 2"]
+    assert history.check(tmp_path / "history", ordered=False) == {key: [0] * 21}
