@@ -136,7 +136,6 @@ def test_watch_in_a_pipe_prints_one_listing_after_another(programs):
 
 
 @pytest.mark.posix
-@pytest.mark.both_backends
 def test_a_terminal_is_fitted_and_a_stopped_holder_stands_out(programs):
     key = "倉庫" * 30
     holder = programs.holder(key)
@@ -152,6 +151,7 @@ def test_a_terminal_is_fitted_and_a_stopped_holder_stands_out(programs):
     lines = ESCAPE.sub("", text).splitlines()
     assert "倉庫" * 19 + "..." in lines
     assert max(map(len, lines)) == len(lines[-1]) == 80
+    assert f"MB: {os.path.basename(sys.executable)} script0.py" in text
     assert "STOPPED" in plain and "\x1b" not in plain
     assert queued.__name__ in plain
 

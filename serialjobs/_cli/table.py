@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 import time
 import unicodedata
 from collections.abc import Callable, Iterator
@@ -16,6 +17,8 @@ from .processes import process_id, process_of
 
 STOPPED = "STOPPED"
 _HEADINGS = ("ID", "STATE", "WAITED", "RAN", "PID")
+_INDENT = "    "
+_DIRECTORIES = re.compile(r"(?<= )(/\S*/|\w:\\\S*\\)")  # the first to go from a command line that is too long
 
 
 class Table:
@@ -43,7 +46,7 @@ class Table:
             for job in queue[:most]:
                 start = layout(*rows[job.ref])
                 lines.append(start + _tail(printable(job.function), columns and columns - len(start)))
-                lines += [f"    {detail}" for detail in self._details(job, described)]
+                lines += [_INDENT + detail for detail in self._details(job, described, columns)]
             if most and queue[most:]:
                 lines.append(f"  and {_count(queue[most:])} more waiting")
         return [*_wrap(printable(self.title), columns), *(_head(printable(line), columns) for line in lines)]
@@ -57,14 +60,15 @@ class Table:
             str(job.pid),
         )
 
-    def _details(self, job: Record, described: set[object]) -> Iterator[str]:
+    def _details(self, job: Record, described: set[object], columns: int | None) -> Iterator[str]:
         if job.progress is not None:
             yield f"[{'#' * int(job.progress * 20):.<20}] {job.progress:.0%} {job.message or ''}".rstrip()
         elif job.message:
             yield job.message
         if process_id(job) not in described:
             described.add(process_id(job))
-            yield (f"on {job.host}, " if job.host else "") + self._process(job)[1]
+            text = (f"on {job.host}, " if job.host else "") + self._process(job)[1]
+            yield _DIRECTORIES.sub("", text) if columns and len(_INDENT + text) > columns else text
         if job.unlisted:
             yield f"and {job.unlisted} more waiting in this process"
 
