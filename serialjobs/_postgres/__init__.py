@@ -1,7 +1,12 @@
 """The queues of several hosts, on PostgreSQL's advisory locks. Each module uses only those above it.
 
-sessions   connecting, and reusing connections
-board      what a session shows of itself to other hosts, and reading that back
-line       one key's jobs in this process, and the thread that waits at the server for them
+session    one connection, and keeping it from forked children
+connect    from the URL to a session that is safe to lock on
+pool       lending sessions, each to one borrower at a time
+board      the locks and labels that other hosts see, and reading them back
+line       one key's jobs in this process, and the first one's place at the server
+sentry     the thread that wakes a waiting job when the server speaks
+bulletin   showing other hosts what no lock tells: further waiters, and who waits for whom
+survey     the server's queues and this process's lines as one: listings, obstacles, deadlocks
 backend    the interface that the rest of serialjobs calls
 """

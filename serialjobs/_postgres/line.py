@@ -1,196 +1,205 @@
 """One key's jobs in this process.
 
 The running job has a session, and so has the first waiting one, which stands in the server's queue. The
-others wait here in order, and each takes its place at the server when the one before it starts. One
-thread, the line's agent, waits at the server and keeps the count of those others up to date.
+others wait here in order, and each goes to the server when the one before it starts. The server's lock
+alone gives a turn. Watches on one job's end form a line in the same way.
 """
 
 from __future__ import annotations
 
-import socket
+import itertools
+import os
 import threading
+import time
 from collections import OrderedDict
-from collections.abc import Callable
 from contextlib import suppress
 
 from .._errors import SetupError
-from .._model import Ticket
-from .._workers import Duty
+from .._identity import birth
+from .._model import Record, Ticket
 from . import board
-from .sessions import Broken, Interrupted, Session, Sessions, close
+from .pool import Lease, Pool, is_reentered
+from .session import Broken, Interrupted, Session
+
+
+class Line:
+    def __init__(self) -> None:
+        self.holder: Place | None = None
+        self.waiting: OrderedDict[Place, None] = OrderedDict()
+        self.counted = False  # the bulletin has had to count its waiters
 
 
 class Place:
     """The back end's own part of a ticket."""
 
-    session: Session | None = None
-    admitted = False  # it has found the key taken, so its session is the agent's until it is granted
-    granted = False
+    line = Line()  # until it is enrolled, one that stays empty
+    admitted = False  # it has found the key taken, and may wait
+    standing = False  # its session has asked to wait at the server
+    unconfirmed = False  # it went there as it joined, and has not been seen there yet
+    locked = False  # the server has granted the lock
+    severed = False
     cancelled = False
-    failure: SetupError | None = None
+    failure: str | None = None
+    follower: Place | None = None  # the latest key of the same call
     message = b""
     progress: float | None = None
     token: int | None = None
 
-    def __init__(self, line: Line, label: Callable[[], str]) -> None:
-        self.line = line
-        self.label = label
-        self.using = threading.RLock()  # held by whoever talks to the server on the caller's behalf
-        self.watchers: set[Ticket] = set()
+    def __init__(self, ticket: Ticket, lines: Lines) -> None:
+        self.ticket = ticket
+        self.lines = lines
+        self.lease = Lease(lines.pool)
+        self.using = threading.RLock()  # held by whoever touches the lease
 
+    def wake(self) -> None:
+        if wake := self.ticket.wake:
+            wake()
 
-def statement(ticket: Ticket, wait: bool) -> str:
-    """Asks for the ticket's turn. A watch asks for its target's id, and lets go again at once."""
-    manner = "" if wait else "try_"
-    if ticket.target:
-        return f"select pg_{manner}advisory_xact_lock_shared({board.id_lock(ticket.target.id)})"
-    return (
-        f"select pg_advisory_lock({board.id_lock(ticket.id)}), "
-        f"pg_{manner}advisory_lock({board.key_lock(ticket.key.digest)})"
-    )
+    def record(self) -> Record:
+        message = self.message.decode() or None
+        return self.ticket.record()._replace(progress=self.progress, message=message, birth=self.lines.birth)
 
+    def label(self) -> str:
+        return board.job_label(self.ticket, self.lines.birth, self.message, self.progress)
 
-def wake(ticket: Ticket) -> None:
-    if ticket.wake:
-        ticket.wake()
+    def _request(self, manner: str) -> str:
+        ticket = self.ticket
+        if ticket.target:  # a watch asks for its target's id, and lets go again at once
+            return f"select pg_{manner}advisory_xact_lock_shared({board.id_lock(ticket.target.id)})"
+        return (
+            f"{self.label()}select pg_advisory_lock({board.id_lock(ticket.id)}), "
+            f"pg_{manner}advisory_lock({board.key_lock(ticket.key.digest)})"
+        )
 
+    def try_lock(self) -> None:
+        [row] = self.lease.take(self._request("try_"))
+        self.ticket.slot = board.ON_SERVER
+        self.locked = row[-1] == b"t"
 
-class Line:
-    def __init__(self, sessions: Sessions, process: int, lock: threading.RLock) -> None:
-        self.sessions = sessions
-        self.process = process
-        self.lock = lock  # for all that follows; never held while the server is asked
-        self.holder: Ticket | None = None
-        self.waiting: OrderedDict[Ticket, None] = OrderedDict()
-        self.abandoned: list[Place] = []
-        self.bell: socket.socket | None = None
-        self.tally: Session | None = None
-        self.agent = Duty("agent", self._has_work, self._serve, daemon=True)
-
-    def first(self) -> Ticket | None:
-        with self.lock:
-            return next(iter(self.waiting), None)
-
-    def grant(self, ticket: Ticket) -> None:
-        with self.lock:
-            if ticket in self.waiting:
-                self.holder = ticket
-                ticket.private.granted = True
-                del self.waiting[ticket]
-
-    def remove(self, ticket: Ticket) -> bool:
-        """True if the ticket's session is the caller's to dispose of."""
-        place: Place = ticket.private
-        with self.lock:
-            own = place.granted or not place.admitted
-            if not own:
-                self.abandoned.append(place)
-            self.waiting.pop(ticket, None)
-            if self.holder is ticket:
-                self.holder = None
-        if not place.granted:
-            self.nudge()
-        return own
-
-    def nudge(self) -> None:
-        with self.lock:
-            if self.bell:
-                with suppress(BlockingIOError):
-                    self.bell.send(b".")
-        if self._has_work():
-            self.agent.call()
-
-    def _has_work(self) -> bool:
-        first = self.first()
-        return bool(self.abandoned or (first and first.private.admitted))
-
-    def _serve(self) -> None:
+    def stand(self) -> None:
+        """Join the server's queue, after `try_lock`."""
         try:
-            ear, bell = socket.socketpair()
-        except OSError as error:
-            self._fail_all(self.sessions.failure(error))
-            self._dispose_of_abandoned()
-            return
-        with ear, bell:
-            ear.setblocking(False)
-            bell.setblocking(False)
-            self.bell = bell
-            try:
-                while self._has_work():
-                    self._serve_once(ear)
-                    with suppress(BlockingIOError):
-                        ear.recv(65536)
-            finally:
-                with self.lock:
-                    self.bell = None
-                self._count(None)
-
-    def _serve_once(self, ear: socket.socket) -> None:
-        self._dispose_of_abandoned()
-        ticket = self.first()
-        if ticket is None or not ticket.private.admitted:
-            return
-        place: Place = ticket.private
-        try:
-            if place.session is None:
-                place.session, _ = self.sessions.take(None, place.label())
-                ticket.slot = board.ON_SERVER
-            session = place.session
-            if not session.busy:
-                session.send(statement(ticket, wait=True))
-            self._count(ticket)
-            try:
-                if session.receive() is None:
-                    session.sleep(None, ear)
-                    if session.receive() is None:
-                        return
-            except Interrupted:
-                session.ask("select")  # takes in the notification that a cancel for this job comes with
-                if b"%d" % ticket.id not in session.cancelled:
-                    return  # meant for an earlier job; ask again
-                place.cancelled = True
-                self.remove(ticket)
-            else:
-                self.grant(ticket)
+            self._session().send(self._request(""))
         except Broken as error:
-            place.failure = self.sessions.failure(f"the connection ended during the wait: {error}")
-            self.remove(ticket)
-        except SetupError as error:
-            self._fail_all(error)
-        wake(ticket)
+            raise self._ended(error) from None
+        self.standing = True
 
-    def _fail_all(self, error: SetupError) -> None:
-        """Those behind would each take as long to find the same."""
-        with self.lock:
-            tickets = [ticket for ticket in self.waiting if ticket.private.admitted]
-        for ticket in tickets:
-            ticket.private.failure = SetupError(*error.args)
-            self.remove(ticket)
-            wake(ticket)
+    def step_forward(self) -> None:
+        """Go to the server, if it is this place's time to."""
+        if self.admitted and not (self.standing or self.locked) and self.lines.first(self.line) is self:
+            self.try_lock()
+            if not self.locked:
+                self.stand()
 
-    def _dispose_of_abandoned(self) -> None:
-        while self.abandoned:
-            place = self.abandoned.pop()
-            session, place.session = place.session, None
-            if session:
-                close(session)  # not reused: the lock may be granted, or a cancel arrive, at any moment
+    def confirm(self) -> None:
+        """Return once the server has acted on `stand`, so that whoever joins later is behind."""
+        session = self._session()
+        seen = f"select from pg_locks where pid = {session.pid} and not granted"
+        while self.unconfirmed and not (self.locked or self.cancelled):
+            self.unconfirmed = not self.lines.pool.ask(seen)
+            self.hear()
 
-    def _count(self, first: Ticket | None) -> None:
-        """Show the other hosts how many wait behind the first, on a session of its own."""
-        behind = len(self.waiting) - 1 if first and not first.target else 0
-        tally = self.tally
+    def hear(self) -> None:
+        """Take in what the server has said during the wait."""
+        session = self._session()
         try:
-            if first and behind > 0:
-                label = board.tally_label(first.key.digest, self.process, behind)
-                if tally is None:
-                    self.tally, _ = self.sessions.take("select", label)
-                elif tally.label != label:
-                    tally.label = label
-                    tally.ask("select")
-            elif tally:
-                self.tally = None
-                self.sessions.give_back(tally)
-        except (Broken, SetupError):  # the count is missing until the next change; the jobs do not need it
-            self.tally = None
-            if tally:
-                close(tally)
+            session.check()
+            try:
+                self.locked = self.locked or session.receive() is not None
+            except Interrupted:
+                session.ask("select")  # brings the notification that tells which job was meant
+                if not self.is_cancelled():
+                    self.stand()
+        except Broken as error:
+            raise self._ended(error) from None
+        self.is_cancelled()
+
+    def is_cancelled(self) -> bool:
+        if (session := self.lease.session) and b"%d" % self.ticket.id in session.cancelled:
+            self.cancel()
+        return self.cancelled
+
+    def cancel(self) -> None:
+        if not self.cancelled:
+            self.cancelled = True
+            if self.follower:
+                self.follower.wake()
+
+    def _session(self) -> Session:
+        if session := self.lease.session:
+            return session
+        raise self._ended("it was closed")
+
+    def _ended(self, cause: object) -> SetupError:
+        return self.lines.pool.server.failure(f"the connection ended during the wait: {cause}")
+
+
+class Lines:
+    """All of this process's places."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self.birth = birth()
+        self.lock = threading.RLock()  # for what follows, and the lines; never held while the server is asked
+        self.lines: dict[object, Line] = {}
+        self.places: dict[int, Place] = {}  # by id
+        # Hosts cannot agree on a counter, so each process has a random range. Ids stay exact in JSON.
+        self.first_id = self.last_id = (1 << 40) + int.from_bytes(os.urandom(8)) % (1 << 52)
+        self.ids = itertools.count(self.first_id)
+
+    def is_ours(self, job: int) -> bool:
+        return self.first_id <= job <= self.last_id
+
+    def enrol(self, place: Place) -> None:
+        ticket = place.ticket
+        with self.lock:
+            ticket.id, ticket.queued_at = next(self.ids), time.time()
+            self.last_id = max(self.last_id, ticket.id)
+            self.places[ticket.id] = place
+            place.line = line = self.lines.setdefault(_name(ticket), Line())
+            line.waiting[place] = None
+
+    def first(self, line: Line) -> Place | None:
+        with self.lock:
+            return next(iter(line.waiting), None)
+
+    def members(self, name: object) -> list[Place]:
+        """The holder, then the waiting. The name is a key's digest, or the id of a job that is watched."""
+        with self.lock:
+            line = self.lines.get(name) or Line()
+            return [line.holder, *line.waiting] if line.holder else list(line.waiting)
+
+    def start(self, place: Place) -> bool:
+        """Make it the holder. Not beside one that has lost its lock, and that still runs."""
+        with self.lock:
+            line = place.line
+            if line.holder in (None, place):
+                line.holder = place
+                line.waiting.pop(place, None)
+            return line.holder is place
+
+    def step_out(self, place: Place) -> None:
+        with self.lock:
+            place.line.waiting.pop(place, None)
+
+    def send_first(self, line: Line) -> None:
+        """Take the first waiting job to the server now, since its own caller may be slow to wake."""
+        if (first := self.first(line)) and not is_reentered(first.using):
+            with first.using, suppress(SetupError):  # its caller will find the same
+                if not first.ticket.leaving:
+                    first.step_forward()
+                if first.ticket.leaving:  # a signal handler withdrew it in the meantime
+                    first.lease.give_back()
+
+    def remove(self, place: Place) -> None:
+        with self.lock:
+            name = _name(place.ticket)
+            if place.line.holder is place:
+                place.line.holder = None
+            if (line := self.lines.get(name)) and not (line.holder or line.waiting):
+                self.lines.pop(name, None)
+            self.places.pop(place.ticket.id, None)
+
+
+def _name(ticket: Ticket) -> object:
+    return ticket.target.id if ticket.target else ticket.key.digest
