@@ -5,19 +5,17 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
-import os
 import queue
 import sys
 import threading
 import time
 from contextlib import suppress
-from functools import cache
 from typing import Any, Protocol
 
 from ._messages import log
 from ._turn import Turn
 from ._waiting import LONG_WAIT, LONGEST_SLEEP
-from ._workers import LINGER, Duty
+from ._workers import LINGER, Duty, per_process
 
 
 class Pending(Protocol):
@@ -127,14 +125,10 @@ class Backlog:
                 job.wake()
 
 
-backlog = cache(Backlog)
+backlog = per_process(Backlog)
 
 
 def is_exiting() -> bool:
     """Whether the caller is an atexit handler, after which nobody waits for background jobs."""
     main = threading.main_thread()
     return threading.current_thread() is main and not main.is_alive()
-
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=backlog.cache_clear)

@@ -61,14 +61,17 @@ def _choose() -> Backend:
     with _lock:
         _adopt_parents_settings()
         state = (os.getpid(), _user(), _environ.get(_DIR), _environ.get(_URL))
-        known, backend = _chosen
-        # A process that changes its user in the middle of a job stays in the queue where that job is.
-        if backend and (known == state or (backend.tickets and known[2:] == state[2:])):
-            return backend
-        _release()
-        backend = _create(os.environ.get(DIR, "").strip(), os.environ.get(URL, "").strip())
-        _chosen = (state, backend)
-        return backend
+        while True:
+            known, backend = seen = _chosen
+            # A process that changes its user in the middle of a job stays in the queue where that job is.
+            if backend and (known == state or (backend.tickets and known[2:] == state[2:])):
+                return backend
+            _refuse_if_busy(backend)
+            created = _create(os.environ.get(DIR, "").strip(), os.environ.get(URL, "").strip())
+            if _chosen is seen:  # else a signal handler has chosen meanwhile
+                _chosen = (state, created)
+                if backend:
+                    backend.close()
 
 
 def _create(directory: str, url: str) -> Backend:
@@ -81,13 +84,17 @@ def _create(directory: str, url: str) -> Backend:
     return PostgresBackend(url)
 
 
-def _release() -> None:
-    global _chosen
-    backend = _chosen[1]
+def _refuse_if_busy(backend: Backend | None) -> None:
     if backend and not is_inherited(backend) and (tickets := list(backend.tickets)):
         raise SetupError(
             f"cannot change {DIR} or {URL} while this process has jobs, as on {tickets[0].key.text!r}"
         )
+
+
+def _release() -> None:
+    global _chosen
+    backend = _chosen[1]
+    _refuse_if_busy(backend)
     _chosen = ((), None)
     if backend:
         backend.close()

@@ -74,7 +74,8 @@ def serialized(
             continue
         if not (callable(text) or isinstance(text, classmethod)):
             Key(text)  # raises the error that names the fault
-        if len(keys) > 1 or getattr(text, "__name__", "") == "<lambda>":
+        has_company = len(keys) > 1 or (compute, timeout, max_waiting) != (None, None, None)
+        if has_company or getattr(text, "__name__", "") == "<lambda>":
             raise TypeError("a key function goes in key=, as in serialized(key=lambda doc: f'doc:{doc.id}')")
-        return Serializer((), compute, timeout, max_waiting)(text)
+        return Serializer((), None, None, None)(text)
     return Serializer(keys, compute, timeout, max_waiting)

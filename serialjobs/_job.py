@@ -119,9 +119,8 @@ class Job:
     def _watch(self, timeout: float | None, on_loop: bool) -> Wait:
         check_timeout(timeout)
         backend = current_backend()
-        ticket = Ticket(backend, literal(self.key), b"", "")
+        ticket = Ticket(backend, literal(self.key), b"", "", on_loop=on_loop)
         ticket.target = self._record.ref
-        ticket.on_loop = on_loop
         return Wait(ticket, time.monotonic(), timeout, stuck_while_waiting(backend, on_loop))
 
     def _refs(self) -> list[Ref]:

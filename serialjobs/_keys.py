@@ -11,6 +11,7 @@ import string
 import sys
 from collections.abc import Callable, Iterable
 from functools import lru_cache
+from inspect import Parameter
 from operator import attrgetter
 from typing import Any
 
@@ -81,6 +82,7 @@ class _Field:
         by_position = parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
         self.position = list(self.signature.parameters).index(self.root) if by_position else sys.maxsize
         self.by_name = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        self.default = parameter.default
         self.follow = attrgetter(name.partition(".")[2]) if "." in name and "[" not in name else None
 
     def read(self, args: Args, kwargs: Kwargs) -> str:
@@ -88,7 +90,9 @@ class _Field:
             value = args[self.position]
         elif self.by_name and self.root in kwargs:
             value = kwargs[self.root]
-        else:
+        elif self.default is not Parameter.empty:
+            value = self.default
+        else:  # *args or **kwargs, or a missing argument, for which this raises the usual error
             bound = self.signature.bind(*args, **kwargs)
             bound.apply_defaults()
             value = bound.arguments[self.root]

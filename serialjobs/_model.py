@@ -69,35 +69,54 @@ class Record(NamedTuple):
 
 
 class Ticket:
-    """This process's claim on one place in one key's queue, or its watch on the end of a `target` job.
+    """This process's claim on one place in one key's queue, or its watch on the end of a `target` job."""
 
-    The class attributes are the defaults; a call that meets nobody sets few of them.
-    """
+    __slots__ = (
+        *("backend", "key", "function", "thread", "max_waiting", "on_loop", "target", "earlier", "wake"),
+        *(
+            "blocking",
+            "users",
+            "leaving",
+            "id",
+            "slot",
+            "queued_at",
+            "started_at",
+            "behind",
+            "lost",
+            "private",
+        ),
+    )
 
-    # Set by the caller.
-    max_waiting: int | None = None
-    target: Ref | None = None
-    earlier: Sequence[Ticket] = ()  # the keys that the same call took before this one
-    wake: Callable[[], object] | None = None  # means "look again"; any thread may call it, at any time
-    blocking = False  # a thread sleeps for this ticket, and can listen for the wake-up itself
-    on_loop = False  # the caller is a task, whose thread must not be kept
-    users: set[object]  # the calls that run under it: the one that joined, and those nested in that
-    leaving = False
-
-    # Set by the back end.
-    id = 0
-    slot = 0
-    queued_at = 0.0
-    started_at: float | None = None
-    behind = False  # a sibling is known to be in the way
-    lost: str | None = None
-    private: Any = None
-
-    def __init__(self, backend: Backend, key: Key, function: bytes, thread: str) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        key: Key,
+        function: bytes,
+        thread: str,
+        max_waiting: int | None = None,
+        on_loop: bool = False,
+    ) -> None:
+        # The caller's part.
         self.backend = backend
         self.key = key
         self.function = function
         self.thread = thread
+        self.max_waiting = max_waiting
+        self.on_loop = on_loop  # the caller is a task, whose thread must not be kept
+        self.target: Ref | None = None
+        self.earlier: Sequence[Ticket] = ()  # the keys that the same call took before this one
+        self.wake: Callable[[], object] | None = None  # means "look again"; any thread may call it
+        self.blocking = False  # a thread sleeps for this ticket, and can listen for the wake-up itself
+        self.users: list[object] = []  # the call that joined, and those nested in it
+        self.leaving = False
+        # The back end's part.
+        self.id = 0
+        self.slot = 0
+        self.queued_at = 0.0
+        self.started_at: float | None = None
+        self.behind = False  # a sibling is known to be in the way
+        self.lost: str | None = None
+        self.private: Any = None
 
     def ref(self) -> Ref:
         return Ref(self.key.digest, self.id, self.slot)

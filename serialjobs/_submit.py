@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import copy_context
-from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 from ._backlog import backlog, is_exiting
@@ -25,6 +24,7 @@ from ._wrappers import SPEC
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 
 class _Worker(threading.local):
@@ -39,8 +39,15 @@ _worker = _Worker()
 class JobFuture(Future[R]):
     """The outcome of a submitted job."""
 
-    job: Job
-    _submission: _Submission | None = None
+    def __init__(self, submission: _Submission) -> None:
+        super().__init__()
+        self._turn = submission.turn
+        self._submission: _Submission | None = submission
+
+    @property
+    def job(self) -> Job:
+        """The job, under its first key if it has several."""
+        return Job(self._turn.tickets[0].record(), self._turn)
 
     def cancel(self) -> bool:
         submission = self._submission
@@ -63,13 +70,19 @@ class JobFuture(Future[R]):
 
         super().add_done_callback(call)
 
+    def _announce_cancel(self) -> None:
+        super().cancel()
+        with self._condition:
+            if self._state == "CANCELLED":  # and `concurrent.futures.wait` has not been told yet
+                self.set_running_or_notify_cancel()
+
     def _await_job(self, timeout: float | None) -> float | None:
         """A caller with jobs of its own waits where deadlocks are seen. Returns the time that is left."""
         submission = self._submission
-        if submission is None or (timeout is not None and timeout <= 0):
+        if submission is None or submission.turn.over or (timeout is not None and timeout <= 0):
             return timeout
         if is_inherited(submission.turn.backend):
-            raise JobCancelled(f"job {self.job.id} runs in the parent process, which alone gets its outcome")
+            raise JobCancelled("this job runs in the parent process, which alone gets its outcome")
         if not stuck_while_waiting(submission.turn.backend, on_loop=False):
             return timeout
         began = time.monotonic()
@@ -78,17 +91,20 @@ class JobFuture(Future[R]):
 
 
 class _Submission:
-    def __init__(self, turn: Turn, spec: Spec, call: Callable[[], Any]) -> None:
+    __slots__ = ("alarm_at", "call", "context", "future", "lock", "spec", "turn", "wait", "withdrawn")
+
+    def __init__(self, turn: Turn, spec: Spec, call: _Call) -> None:
         self.turn, self.spec = turn, spec
-        self.call: Callable[[], Any] | None = call  # None once it is claimed: to run, fail or be cancelled
+        self.call: _Call | None = call  # None once it is claimed: to run, to fail or to be cancelled
         self.context = copy_context()
-        self.future: JobFuture[Any] = JobFuture()
-        self.future._submission = self
+        self.future: JobFuture[Any] = JobFuture(self)
         self.lock = threading.RLock()
         self.wait: Wait | None = None
+        self.withdrawn = False
         self.alarm_at = math.inf
 
     def join(self) -> None:
+        self.turn.pin()  # until it is handed over, a signal handler must not wait for it
         with self.lock:
             self.wait = self.turn.proceed()
             first = self.turn.tickets[0]
@@ -102,12 +118,12 @@ class _Submission:
                 raise
             except Exception as error:
                 ready, failure = False, error
-            self.future.job = Job(first.record(), self.turn)
             backlog().add(self)
-        if failure:
+            if ready:
+                self.wake()
+        self.turn.unpin()
+        if failure is not None:
             self.fail(failure)
-        elif ready:
-            self.wake()
 
     def step(self) -> bool:
         """Go as far as is possible without sleeping. True once every key is held."""
@@ -157,54 +173,55 @@ class _Submission:
         del call
         _worker.successors = []
         self.turn.leave()
-        if self.turn.lost and not failure:
+        if self.turn.lost and failure is None:
             failure = TurnLost(self.turn.lost)
             self.log_failure(failure)
-        self.finish(
-            partial(self.future.set_exception, failure)
-            if failure
-            else partial(self.future.set_result, result)
-        )
+        if failure is None:
+            self.finish(self.future.set_result, result)
+        else:
+            self.finish(self.future.set_exception, failure)
 
-    def run(self, call: Callable[[], Any]) -> Any:
+    def run(self, call: _Call) -> Any:
+        function, args, kwargs = call
         self.turn.enter()
-        result = call()
+        result = function(*args, **kwargs)
         if isinstance(result, self.spec.deferred):
             raise self.spec.refuse(result)
         return result
 
-    def claim(self) -> bool:
-        """Take a job that has not started out of the queue."""
+    def fail(self, error: BaseException) -> None:
         with self.lock:
             if self.call is None:
-                return False
-            try:
-                self.call = None
-                self.turn.leave()
-            finally:
-                self.turn.leave()
-            return True
-
-    def fail(self, error: BaseException) -> None:
-        if self.claim():
-            self.log_failure(error)
-            self.finish(partial(self.future.set_exception, error))
+                return
+            self.call = None
+        self.turn.leave()
+        self.log_failure(error)
+        self.finish(self.future.set_exception, error)
 
     def cancel(self) -> bool:
-        def notify() -> None:
-            Future.cancel(self.future)
-            self.future.set_running_or_notify_cancel()
+        """This runs on the program's own thread, where an interrupt may land, so it can be repeated."""
+        try:
+            return self.withdraw()
+        except BaseException:
+            self.withdraw()
+            raise
 
-        if not self.claim():
-            return self.future.cancelled()
-        self.finish(notify)
+    def withdraw(self) -> bool:
+        with self.lock:
+            if self.call is None and not self.withdrawn:
+                return False
+            self.call, self.withdrawn = None, True
+            self.turn.pin()
+            self.turn.leave()
+            self.turn.unpin()
+        self.finish(self.future._announce_cancel)
         return True
 
-    def finish(self, resolve: Callable[[], object]) -> None:
+    def finish(self, resolve: Callable[..., object], *outcome: object) -> None:
         try:
-            self.future._submission = None
-            resolve()
+            resolve(*outcome)
         finally:
+            self.future._submission = None
             for ticket in self.turn.tickets:
                 ticket.wake = None
             backlog().discard(self)
@@ -233,7 +250,7 @@ def submit(function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Jo
     # Under a further decorator the whole stack is called, and ours finds its key already held.
     body = spec.function if function is spec.wrapper else function
     turn = Turn(spec.fixed or spec.keys(args, kwargs), spec.label, spec.timeout, spec.max_waiting)
-    submission = _Submission(turn, spec, partial(body, *args, **kwargs))
+    submission = _Submission(turn, spec, (body, args, kwargs))
     try:
         submission.join()
     except BaseException:

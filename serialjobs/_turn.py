@@ -26,12 +26,7 @@ WRAPPERS = "SERIALJOBS_WRAPPERS"
 _context: ContextVar[tuple[Turn, ...]] = ContextVar("serialjobs", default=())
 
 
-class _ThisThread(threading.local):
-    def __init__(self) -> None:
-        self.turns: set[Turn] = set()
-
-
-_this_thread = _ThisThread()
+_this_thread = threading.local()  # its `turns` are those that cannot go on while the thread is blocked
 _modules: dict[str, Any] = sys.modules
 
 
@@ -57,18 +52,20 @@ def _owner(thread: threading.Thread) -> object:
 class Turn:
     """One call. Whoever makes one calls `leave`, and once more if that is interrupted."""
 
-    owner: object = None
-    thread: threading.Thread | None = None
-    neighbours: set[Turn] | None = None  # the turns of the thread that entered it
-    outer: tuple[Turn, ...] = ()
-    on_loop = False
-    is_block = False  # unlike a call, a block can be left open while its thread does something else
-    safety_net: object = None
-    wait: Wait | None = None
-    began: float | None = None
-    running = False
-    over = False
-    lost: str | None = None
+    __slots__ = (
+        *(
+            "backend",
+            "keys",
+            "function",
+            "timeout",
+            "max_waiting",
+            "tickets",
+            "owner",
+            "thread",
+            "neighbours",
+        ),
+        *("outer", "on_loop", "is_block", "safety_net", "wait", "running", "over", "lost"),
+    )
 
     def __init__(
         self, keys: Sequence[Key], function: bytes, timeout: float | None, max_waiting: int | None
@@ -79,6 +76,17 @@ class Turn:
         self.timeout = timeout
         self.max_waiting = max_waiting
         self.tickets: list[Ticket] = []
+        self.owner: object = None
+        self.thread: threading.Thread | None = None
+        self.neighbours: set[Turn] | None = None  # the turns of the thread that entered it
+        self.outer: tuple[Turn, ...] = ()
+        self.on_loop = False
+        self.is_block = False  # unlike a call, a block can be left open while its thread does other things
+        self.safety_net: object = None
+        self.wait: Wait | None = None
+        self.running = False
+        self.over = False
+        self.lost: str | None = None
 
     def take(self) -> None:
         self.enter()
@@ -91,15 +99,28 @@ class Turn:
         while wait := self.proceed():
             await wait.suspend(self.leave)
 
+    def pin(self) -> threading.Thread:
+        """Note that this turn cannot go on without the calling thread."""
+        self.thread = thread = threading.current_thread()
+        try:
+            self.neighbours = neighbours = _this_thread.turns
+        except AttributeError:
+            self.neighbours = neighbours = vars(_this_thread).setdefault("turns", set())
+        neighbours.add(self)
+        return thread
+
+    def unpin(self) -> None:
+        if self.neighbours:
+            self.neighbours.discard(self)
+
     def enter(self) -> None:
         """Make this the caller's turn."""
-        self.thread = thread = threading.current_thread()
-        self.owner = _owner(thread)
-        self.neighbours = neighbours = _this_thread.turns
-        neighbours.add(self)
+        self.owner = _owner(self.pin())
         if outer := _context.get():
             self.outer = outer = tuple([turn for turn in outer if not turn.over])
-        _context.set((*outer, self))
+            _context.set((*outer, self))
+        else:
+            _context.set((self,))
 
     def proceed(self) -> Wait | None:
         """Join the remaining keys in order. Stop at the first that is not free, and return its wait."""
@@ -108,10 +129,9 @@ class Turn:
         for key in self.keys[len(tickets) :] if tickets else self.keys:
             if self.outer and self._nest(key):
                 continue
-            ticket = Ticket(backend, key, self.function, (self.thread or threading.current_thread()).name)
-            ticket.users = {self}
-            ticket.max_waiting = self.max_waiting
-            ticket.on_loop = self.on_loop
+            thread = self.thread or threading.current_thread()
+            ticket = Ticket(backend, key, self.function, thread.name, self.max_waiting, self.on_loop)
+            ticket.users.append(self)
             if tickets:
                 ticket.earlier = [earlier for earlier in tickets if len(earlier.users) == 1]
             tickets.append(ticket)
@@ -143,22 +163,21 @@ class Turn:
                     )
                 else:
                     self.tickets.append(ticket)
-                    ticket.users.add(self)
+                    ticket.users.append(self)
                     if ticket.wake:
                         ticket.wake()
                     return True
         return False
 
     def _wait_for(self, ticket: Ticket) -> Wait:
-        if self.began is None:
-            self.began = time.monotonic()
+        began = self.wait.began if self.wait else time.monotonic()
         if self.owner is None:  # submitted: nothing is stuck behind it but its own earlier keys
-            holders = [earlier.ref() for earlier in ticket.earlier]
+            holders: Sequence[Ref] = tuple(earlier.ref() for earlier in ticket.earlier)
         else:
             holders = stuck_while_waiting(self.backend, self.on_loop, ticket)
         inherited = any(held.key.digest == ticket.key.digest for turn in self.outer for held in turn.tickets)
         warn_after = SUSPICIOUS_WAIT if inherited else LONG_WAIT
-        self.wait = Wait(ticket, self.began, self.timeout, holders, warn_after)
+        self.wait = Wait(ticket, began, self.timeout, holders, warn_after)
         return self.wait
 
     def leave(self) -> None:
@@ -168,15 +187,16 @@ class Turn:
         if backend.pid == os.getpid():
             if self.wait:
                 self.wait.close()
-            for ticket in self.tickets[::-1]:
-                ticket.users.discard(self)
-                if not ticket.users:
+            for ticket in reversed(self.tickets):
+                users = ticket.users
+                if self in users:
+                    users.remove(self)
+                if not users:
                     ticket.leaving = True
                     backend.leave(ticket)
                 if ticket.lost:
                     self.lost = ticket.lost
-        if self.neighbours:
-            self.neighbours.discard(self)
+        self.unpin()
         self.over = True
         self.owner = self.safety_net = None
         if (context := _context.get()) and context[-1] is self:
@@ -228,7 +248,7 @@ def stuck_while_waiting(backend: Backend, on_loop: bool, own: Ticket | None = No
         else:  # everything on this thread, other tasks included, but for an earlier request's open block
             turns = [
                 turn
-                for turn in list(_this_thread.turns)
+                for turn in list(getattr(_this_thread, "turns", ()))
                 if turn.thread is thread and (turn in context or not (turn.is_block and turn.owner is owner))
             ]
         tickets = [ticket for turn in turns for ticket in turn.tickets]

@@ -41,6 +41,8 @@ def check_timeout(timeout: float | None) -> None:
 class Wait:
     """A ticket's wait. Whoever makes one has to `close` it and leave the ticket, however it ends."""
 
+    __slots__ = ("began", "deadline", "holders", "notices", "ticket", "warn_at")
+
     def __init__(
         self,
         ticket: Ticket,

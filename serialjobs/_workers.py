@@ -7,7 +7,9 @@ import queue
 import sys
 import threading
 from collections.abc import Callable
-from functools import cache
+from typing import TypeVar
+
+T = TypeVar("T")
 
 # Starting a thread costs several jobs' worth of time, so an idle one stays for a moment.
 LINGER = 0.05
@@ -76,14 +78,18 @@ class _Pool:
         return True
 
 
-_pool = cache(_Pool)  # made on first use: after gevent's patches, and anew in a forked child
+def per_process(make: Callable[[], T]) -> Callable[[], T]:
+    """One for all threads, made on first use: after gevent's patches, and anew in a forked child."""
+    made: dict[int, T] = {}
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=made.clear)
+    return lambda: made.get(pid := os.getpid()) or made.setdefault(pid, make())
+
+
+_pool = per_process(_Pool)
 
 
 def dispatch(task: Callable[[], object]) -> None:
     pool = _pool()
     pool.tasks.put(task)
     pool.staff()
-
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_pool.cache_clear)

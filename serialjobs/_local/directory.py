@@ -41,7 +41,7 @@ class Directory:
     def explain(self, error: OSError) -> BaseException:
         if error.errno is None:  # a signal handler's TimeoutError, say
             return error
-        if error.errno in (errno.ENOLCK, errno.ENOTSUP, errno.ENOSYS):
+        if error.errno in (errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS):
             cause = f"its filesystem lacks file locks or named pipes ({error.strerror})"
         elif error.errno == errno.EEXIST:
             cause = "it is not a directory"

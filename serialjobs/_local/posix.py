@@ -15,7 +15,7 @@ import stat
 import struct
 import sys
 from _thread import RLock
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -203,6 +203,19 @@ def _write(fd: int, job: int) -> None:
         pass  # its reader will find it full, and look at every job
 
 
+def _sleep(bell: int, lifelines: Iterable[int], seconds: float) -> Collection[int]:
+    if LINUX:
+        poll = select.poll()
+        for fd in (bell, *lifelines):  # a lifeline is never readable, but reports an error when it ends
+            poll.register(fd, select.POLLIN)
+        return dict(poll.poll(seconds * 1000))
+    import selectors  # some builds for macOS have no poll
+
+    with selectors.DefaultSelector() as selector:
+        selector.register(bell, selectors.EVENT_READ)
+        return [bell] if selector.select(seconds) else []
+
+
 class Bell:
     def __init__(self, path: str, access: Access) -> None:
         self.fd = _make_pipe(path, os.O_RDWR, access)
@@ -214,18 +227,12 @@ class Bell:
         """Sleep until a ring or a death. Returns the ids rung, or None if not all are known, and the dead."""
         held: dict[int, str] = {}
         try:
-            poll = select.poll()
-            poll.register(self.fd, select.POLLIN)
             for path in lifelines:
                 fd = _hold_lifeline(path)
                 if fd is None:
                     return [], [path]
                 held[fd] = path
-                if LINUX:
-                    poll.register(
-                        fd, select.POLLIN
-                    )  # never readable; it reports an error when the reader goes
-            ready = dict(poll.poll(seconds * 1000))
+            ready = _sleep(self.fd, held, seconds)
         finally:
             for fd in held:
                 os.close(fd)

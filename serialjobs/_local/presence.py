@@ -22,6 +22,8 @@ from .system import system
 FRONT, BACK = 1, 2
 EVERYONE, _NOBODY = 0, 1 << 63  # rung in place of an id
 
+_NOTHING: dict[str, int] = {}
+
 # Windows waits for at most 64 things, and descriptors are scarce too. Beyond this, lifelines take turns.
 _MOST_WATCHED = 48
 
@@ -49,7 +51,7 @@ class Presence:
 
     def enrol(self, ticket: Ticket, process: int, pid: int) -> int:
         """Under the table lock: have the ticket woken by a ring or that process's death. Gives its bell."""
-        ticket.private = {} if process == self.process else {self.directory.lifeline(process): pid}
+        ticket.private = _NOTHING if process == self.process else {self.directory.lifeline(process): pid}
         at_front = (
             ticket.blocking and ticket.id not in self.back and self.front.setdefault(0, ticket) is ticket
         )

@@ -144,7 +144,7 @@ class Table:
                         raise
             except BlockingIOError:
                 pass
-            except (Damaged, _Revoked, IndexError, ValueError, struct.error, OSError) as error:
+            except (Damaged, _Revoked, IndexError, ValueError, TypeError, struct.error, OSError) as error:
                 if opening.lock is _revoked or (isinstance(error, FileNotFoundError) and opening.is_wiped()):
                     self.reopen(opening)
                 elif isinstance(error, OSError):
