@@ -6,6 +6,7 @@ from support.waiting import until
 
 import serialjobs
 from serialjobs import _config
+from serialjobs._local.system import system
 
 
 def pytest_addoption(parser):
@@ -70,3 +71,9 @@ def programs(backend, tmp_path):
     programs = Programs(tmp_path)
     yield programs
     programs.close()
+
+
+@pytest.fixture
+def no_second_looks(monkeypatch):
+    """A waiter in this process that misses its wake-up hangs, instead of looking again a little later."""
+    monkeypatch.setattr(system, "RECHECK", 3600)

@@ -1,0 +1,113 @@
+"""Promise 7: fork is safe."""
+
+import os
+import signal
+import sys
+
+import pytest
+from support.waiting import listed
+
+from serialjobs import active_jobs
+
+pytestmark = pytest.mark.posix
+both_backends = pytest.mark.both_backends
+
+
+@both_backends
+def test_a_child_that_unwinds_does_not_release_its_parents_turn(programs):
+    parent = programs.script("""
+        with serialized("k"):
+            if child := os.fork():
+                say(os.waitpid(child, 0)[1]); hear()
+            else:
+                assert current_job() is None
+    """).expect("0")
+    assert [(job.pid, job.state) for job in active_jobs("k")] == [(parent.pid, "running")]
+
+
+@both_backends
+def test_a_child_does_not_keep_its_killed_parents_turn(programs):
+    parent = programs.script("""
+        with serialized("k"):
+            if not os.fork():
+                say(os.getpid())
+            hear()
+    """)
+    child = int(parent.read())
+    waiter = programs.job("k")
+    listed("k", 2)
+    parent.kill()
+    waiter.expect("running")
+    os.kill(child, signal.SIGKILL)  # raises if it had not outlived its parent
+
+
+@both_backends
+@pytest.mark.parametrize("fork", ["os.fork", "ctypes.PyDLL(None).fork"])
+def test_a_child_queues_behind_its_parent(fork, programs):
+    parent = programs.script(f"""
+        import ctypes
+        with serialized("k"):
+            if not {fork}():
+                with serialized("k"):
+                    say("child")
+                os._exit(0)
+            hear()
+            say("parent")
+        os.wait()
+    """)
+    listed("k", 2)
+    parent.tell()
+    assert parent.finish() == ["parent", "child"]
+
+
+@both_backends
+def test_a_child_runs_none_of_its_parents_submissions(programs):
+    parent = programs.script("""
+        work = serialized("k")(lambda name: say(name, os.getpid()))
+        with serialized("k"):
+            future = submit(work, "inherited")
+            if not (child := os.fork()):
+                submit(serialized("other")(say), "own")
+                sys.exit()
+            os.waitpid(child, 0)
+    """)
+    assert parent.finish() == ["own", f"inherited {parent.pid}"]
+
+
+def test_simultaneous_forks_work_beside_running_jobs(programs):
+    program = programs.script("""
+        import logging, warnings
+        from concurrent.futures import ThreadPoolExecutor
+        warnings.simplefilter("ignore", DeprecationWarning)
+        work = serialized("k")(lambda: logging.getLogger("busy").debug("line"))
+        def fork(_):
+            work()
+            return os.waitpid(os.fork() or os._exit(work() or 0), 0)[1]
+        with ThreadPoolExecutor(4) as pool:
+            say(set(pool.map(fork, range(40))), "filelock" in sys.modules)
+    """)
+    assert program.finish() == ["{0} False"]
+
+
+def test_importing_filelock_would_make_simultaneous_forks_fail(programs):
+    """One of the reasons why POSIX does without it. This fails once filelock has mended that."""
+    program = programs.script("""
+        first_has_begun, second_is_over = threading.Event(), threading.Event()
+        def hold_up():  # as a busy logging lock does
+            if threading.current_thread() is not threading.main_thread():
+                first_has_begun.set()
+                second_is_over.wait()
+        def fork():
+            os.waitpid(os.fork() or os._exit(0), 0)
+        os.register_at_fork(before=hold_up)
+        import filelock
+        threading.Thread(target=fork).start()
+        first_has_begun.wait()
+        try:
+            fork()
+            say("forked")
+        except RuntimeError:
+            say("refused")
+        second_is_over.set()
+    """)
+    assert program.finish() == ["refused" if sys.version_info >= (3, 12) else "forked"]

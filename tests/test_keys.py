@@ -1,0 +1,180 @@
+"""Two spellings of one thing are one key."""
+
+import datetime
+import enum
+import subprocess
+import sys
+import unicodedata
+import uuid
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from support.waiting import held
+
+from serialjobs import WaitTimeout, active_jobs, current_job, serialized
+
+
+def key_for(value, template="{value}"):
+    return serialized(template)(lambda value: current_job().key)(value)
+
+
+def test_an_argument_gives_one_key_however_it_is_passed():
+    @serialized("stock:{warehouse}:{shelf}")
+    def restock(items, warehouse="north", *, shelf=1):
+        return current_job().key
+
+    assert {restock([]), restock([], "north"), restock(warehouse="north", items=[], shelf=1)} == {
+        "stock:north:1"
+    }
+
+
+def test_a_positional_only_parameter_is_not_taken_from_the_keywords():
+    @serialized("{name}")
+    def tag(name="own", /, **extra):
+        return current_job().key
+
+    assert tag(name="other") == "own"
+
+
+class Colour(enum.Enum):
+    RED = "red"
+    ODD = (1, 2)
+
+
+class Size(enum.IntEnum):
+    SMALL = 1
+
+
+class Shouting(str):
+    def __str__(self):
+        return self.upper()
+
+
+@pytest.mark.parametrize(
+    ("value", "key"),
+    [
+        (7, "7"),
+        (True, "1"),
+        (Size.SMALL, "1"),
+        (Colour.RED, "red"),
+        (Colour.ODD, "ODD"),
+        (Shouting("red"), "red"),
+        ("{value}", "{value}"),
+        (uuid.UUID(int=1), "00000000-0000-0000-0000-000000000001"),
+        (datetime.date(2027, 1, 2), "2027-01-02"),
+        (datetime.datetime.fromisoformat("2027-01-02T03:00+03:00"), "2027-01-02 00:00:00+00:00"),
+    ],
+)
+def test_a_value_has_one_spelling(value, key):
+    assert key_for(value) == key
+
+
+def test_attributes_items_formats_and_braces():
+    assert key_for(SimpleNamespace(order=SimpleNamespace(id=5)), "{value.order.id:03}") == "005"
+    assert key_for({"ids": [4]}, "{value[ids][0]}") == "4"
+    assert key_for(1, "{{{value}}}") == "{1}"
+    assert key_for(None, "{{fixed}}") == "{fixed}"
+
+
+def test_a_path_is_resolved(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert key_for(Path("a/../stock.db")) == key_for(tmp_path / "stock.db")
+
+
+@pytest.mark.posix
+def test_a_link_is_the_file_that_it_points_to(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "stock.db")
+    assert key_for(tmp_path / "link") == key_for(tmp_path / "stock.db")
+
+
+@pytest.mark.parametrize("value", [object(), {1}, 1.5, None, b"x", (1,)])
+def test_a_value_whose_text_may_differ_is_refused(value):
+    with pytest.raises(TypeError, match=r"\{value\.id\}"):
+        key_for(value)
+
+
+@pytest.mark.parametrize(
+    ("template", "error"),
+    [
+        ("{nope}", TypeError),
+        ("{}", TypeError),
+        ("{0}", TypeError),
+        ("{value", ValueError),
+        ("{value!r}", ValueError),
+    ],
+)
+def test_a_bad_template_fails_at_decoration(template, error):
+    with pytest.raises(error, match="the key"):
+        serialized(template)(lambda value: None)
+
+
+@pytest.mark.both_backends
+@pytest.mark.parametrize("key", ["склад/../№1", "a\0b", "*/ '; select 1 --", " ", "\x1b[2J"])
+def test_any_text_is_a_key(key, programs):
+    programs.holder(key)
+    assert [job.key for job in active_jobs(key)] == [key]
+    with pytest.raises(WaitTimeout) as caught, serialized(key, timeout=0):
+        pytest.fail("ran")
+    assert str(caught.value).isprintable()
+
+
+def test_long_keys_differ_by_their_ends_and_are_shortened_only_in_listings():
+    long = "я" * 100_000
+    with held(long + "a"), serialized(long + "b", timeout=0), serialized("\udcff", timeout=0):
+        assert active_jobs(long + "a")[0].key.endswith("я…")
+
+
+def test_composed_and_decomposed_letters_are_one_key():
+    with (
+        held("зайка"),
+        pytest.raises(WaitTimeout),
+        serialized(unicodedata.normalize("NFD", "зайка"), timeout=0),
+    ):
+        pytest.fail("ran")
+
+
+def test_several_keys_are_taken_once_each_in_sorted_order():
+    @serialized("b", "{other}", key=lambda other: "a")
+    def work(other):
+        return [job.key for job in sorted(active_jobs(), key=lambda job: job.id)]
+
+    assert work("b") == ["a", "b"]
+    assert work("0") == ["0", "a", "b"]
+
+
+def test_a_key_functions_result_is_literal_and_checked():
+    work = serialized(key=lambda text: text)(lambda text: current_job().key)
+    assert work("{x}") == "{x}"
+    with pytest.raises(TypeError, match="must be text, not int"):
+        work(5)
+    with pytest.raises(ValueError, match="empty"):
+        work("")
+
+
+def test_a_blocks_key_is_literal_but_a_forgotten_f_string_is_refused():
+    with serialized('{"id": 1}') as job:
+        assert job.key == '{"id": 1}'
+    with pytest.raises(TypeError, match="f-string"), serialized("stock:{warehouse}"):
+        pytest.fail("ran")
+    for keyless in (serialized(), serialized(key=lambda: "k")):
+        with pytest.raises(TypeError, match="text key"), keyless:
+            pytest.fail("ran")
+
+
+def test_the_default_key_is_the_same_imported_run_or_spawned(tmp_path):
+    (tmp_path / "shop").mkdir()
+    (tmp_path / "shop" / "__init__.py").touch()
+    (tmp_path / "shop" / "index.py").write_text(
+        "import multiprocessing, serialjobs\n"
+        "@serialjobs.serialized\n"
+        "def rebuild(): print(serialjobs.current_job().key, flush=True)\n"
+        "if __name__ == '__main__':\n"
+        "    rebuild()\n"
+        "    child = multiprocessing.get_context('spawn').Process(target=rebuild)\n"
+        "    child.start(); child.join()\n"
+    )
+    keys = []
+    for way in (["shop/index.py"], ["-m", "shop.index"], ["-c", "import shop.index; shop.index.rebuild()"]):
+        keys += subprocess.check_output([sys.executable, *way], cwd=tmp_path, text=True).split()
+    assert keys == ["shop.index.rebuild"] * 5

@@ -1,0 +1,116 @@
+"""Promise 5: a job excludes itself, and only itself."""
+
+import asyncio
+import contextlib
+import contextvars
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support.waiting import PATIENCE, in_thread, listed, until
+
+from serialjobs import WaitTimeout, active_jobs, current_job, serialized
+
+pytestmark = pytest.mark.both_backends
+
+
+@serialized("k", timeout=0)
+def if_free():
+    return current_job().id
+
+
+@serialized("k", timeout=0)
+async def if_free_async():
+    return current_job().id
+
+
+def test_a_nested_call_runs_at_once_as_the_same_job(programs):
+    with serialized("k") as job:
+        programs.job("k")
+        listed("k", 2)
+        assert if_free() == job.id
+        with serialized("other", "k", max_waiting=0):
+            assert (current_job().key, if_free()) == ("other", job.id)
+        assert current_job() == job == active_jobs("k")[0]
+    assert current_job() is None
+
+
+def test_a_task_nests_async_and_plain_calls():
+    async def main():
+        async with serialized("k") as job:
+            assert await if_free_async() == if_free() == job.id
+
+    asyncio.run(main())
+
+
+def test_a_thread_that_inherits_the_context_is_another_job():
+    with serialized("k"):
+        assert isinstance(in_thread(contextvars.copy_context().run, if_free).exception(), WaitTimeout)
+        assert in_thread(contextvars.copy_context().run, current_job).result() is None
+
+
+def test_a_task_that_a_job_starts_is_another_job():
+    async def main():
+        async with serialized("k"):
+            with pytest.raises(WaitTimeout):
+                await asyncio.create_task(if_free_async())
+            with pytest.raises(WaitTimeout):
+                await asyncio.to_thread(if_free)
+
+    asyncio.run(main())
+
+
+def test_the_next_request_on_a_pool_thread_is_another_job():
+    """A web framework runs the two halves of a dependency wherever it likes, each in a copied context."""
+    block = contextlib.ExitStack()
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(contextvars.copy_context().run, block.enter_context, serialized("k")).result()
+        second = pool.submit(contextvars.copy_context().run, serialized("k")(current_job))
+        listed("k", 2)
+        block.close()
+        assert second.result(PATIENCE) != first
+
+
+def test_a_context_that_outlives_its_job_holds_nothing(programs):
+    with serialized("k"):
+        context = contextvars.copy_context()
+    programs.holder("k")
+    with pytest.raises(WaitTimeout):
+        context.run(if_free)
+
+
+def test_the_turn_lasts_until_the_last_of_two_interleaved_blocks_ends():
+    def rows():
+        with serialized("k"):
+            yield
+
+    first, second = rows(), rows()
+    next(first)
+    next(second)
+    first.close()
+    assert isinstance(in_thread(if_free).exception(), WaitTimeout)
+    second.close()
+    assert active_jobs() == []
+
+
+def test_one_block_object_serves_many_threads_and_recursion():
+    guard, inside = serialized("k"), []
+
+    def work(name):
+        with guard, guard, contextlib.ExitStack() as stack:
+            stack.enter_context(guard)
+            inside.append(name)
+            assert active_jobs("k")[0] == current_job()
+            assert inside.pop() == name and not inside
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(40)))
+    assert active_jobs() == []
+
+
+def test_a_helper_that_its_holder_waits_for_is_warned_about_early(caplog):
+    with serialized("k") as job:
+        helper = in_thread(contextvars.copy_context().run, serialized("k")(current_job))
+        until(lambda: caplog.messages)
+        assert f"job {job.id}" in caplog.text
+        assert float(caplog.messages[0].split()[1]) < 60
+    helper.result(PATIENCE)
