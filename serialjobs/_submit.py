@@ -104,7 +104,7 @@ class _Submission:
         self.alarm_at = math.inf
 
     def join(self) -> None:
-        self.turn.pin()  # until it is handed over, a signal handler must not wait for it
+        pinned = self.turn.pin()  # until it is handed over, a signal handler must not wait for it
         with self.lock:
             self.wait = self.turn.proceed()
             first = self.turn.tickets[0]
@@ -121,7 +121,7 @@ class _Submission:
             backlog().add(self)
             if ready:
                 self.wake()
-        self.turn.unpin()
+        pinned.discard(self.turn)
         if failure is not None:
             self.fail(failure)
 
@@ -211,9 +211,9 @@ class _Submission:
             if self.call is None and not self.withdrawn:
                 return False
             self.call, self.withdrawn = None, True
-            self.turn.pin()
+            pinned = self.turn.pin()
             self.turn.leave()
-            self.turn.unpin()
+            pinned.discard(self.turn)
         self.finish(self.future._announce_cancel)
         return True
 

@@ -30,7 +30,7 @@ _this_thread = threading.local()  # its `turns` are those that cannot go on whil
 _modules: dict[str, Any] = sys.modules
 
 
-def _owner(thread: threading.Thread) -> object:
+def _owner(thread: threading.Thread | None) -> object:
     """The task, greenlet or thread that is calling."""
     if "asyncio.tasks" in _modules:
         tasks = _modules["asyncio.tasks"]
@@ -99,23 +99,21 @@ class Turn:
         while wait := self.proceed():
             await wait.suspend(self.leave)
 
-    def pin(self) -> threading.Thread:
-        """Note that this turn cannot go on without the calling thread."""
-        self.thread = thread = threading.current_thread()
+    def pin(self) -> set[Turn]:
+        """Note that this turn cannot go on without the calling thread. Returns the set that says so."""
+        self.thread = threading.current_thread()
         try:
-            self.neighbours = neighbours = _this_thread.turns
+            pinned: set[Turn] = _this_thread.turns
         except AttributeError:
-            self.neighbours = neighbours = vars(_this_thread).setdefault("turns", set())
-        neighbours.add(self)
-        return thread
-
-    def unpin(self) -> None:
-        if self.neighbours:
-            self.neighbours.discard(self)
+            pinned = vars(_this_thread).setdefault("turns", set())
+        self.neighbours = pinned
+        pinned.add(self)
+        return pinned
 
     def enter(self) -> None:
         """Make this the caller's turn."""
-        self.owner = _owner(self.pin())
+        self.pin()
+        self.owner = _owner(self.thread)
         if outer := _context.get():
             self.outer = outer = tuple([turn for turn in outer if not turn.over])
             _context.set((*outer, self))
@@ -196,7 +194,8 @@ class Turn:
                     backend.leave(ticket)
                 if ticket.lost:
                     self.lost = ticket.lost
-        self.unpin()
+        if self.neighbours:
+            self.neighbours.discard(self)
         self.over = True
         self.owner = self.safety_net = None
         if (context := _context.get()) and context[-1] is self:
