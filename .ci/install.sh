@@ -27,11 +27,12 @@ use_python() { # NAME [PACKAGE...]
 
 use_wine() {
     debian wine wine64
-    conda_forge "$work/windows" --platform win-64 python=3.12
+    # From 3.12 on, platform.system() makes a WMI query that aborts Debian's Wine, and Hypothesis calls it.
+    conda_forge "$work/windows" --platform win-64 python=3.11
     build_wheel
     # pip picks dependencies for the system that it runs on, so pytest's one for Windows is named here.
     python3 -m pip install -q --root-user-action ignore --upgrade --target "$work/windows/Lib/site-packages" \
-        --platform win_amd64 --python-version 3.12 --only-binary :all: "$(echo "$work"/wheel/*.whl)[test]" colorama
+        --platform win_amd64 --python-version 3.11 --only-binary :all: "$(echo "$work"/wheel/*.whl)[test]" colorama
     export WINEPREFIX=$work/wine WINEDEBUG=-all WINEDLLOVERRIDES="mscoree,mshtml="
     wine winecfg -v win10
 }
