@@ -130,5 +130,7 @@ backlog = per_process(Backlog)
 
 def is_exiting() -> bool:
     """Whether the caller is an atexit handler, after which nobody waits for background jobs."""
-    main = threading.main_thread()
-    return threading.current_thread() is main and not main.is_alive()
+    # Not main.is_alive(): up to Python 3.12, an interrupt inside that call makes it false for good.
+    return (
+        getattr(threading, "_SHUTTING_DOWN", False) and threading.current_thread() is threading.main_thread()
+    )

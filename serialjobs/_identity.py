@@ -3,6 +3,7 @@
 import os
 import sys
 import zlib
+from io import FileIO
 
 
 def birth(pid: int | None = None) -> int:
@@ -13,9 +14,9 @@ def birth(pid: int | None = None) -> int:
     if sys.platform == "linux":
         try:
             # psutil's create_time() moves with the wall clock; the ticks since boot do not.
-            with open(f"/proc/{pid or 'self'}/stat", "rb") as file:
+            with FileIO(f"/proc/{pid or 'self'}/stat") as file:
                 ticks = int(file.read().rpartition(b")")[2].split()[19])
-            with open("/proc/sys/kernel/random/boot_id", "rb") as file:
+            with FileIO("/proc/sys/kernel/random/boot_id") as file:
                 world = file.read() + os.readlink(b"/proc/self/ns/pid")
         except (FileNotFoundError, ProcessLookupError, PermissionError):
             return 0

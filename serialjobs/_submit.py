@@ -12,7 +12,7 @@ from contextvars import copy_context
 from typing import Any, ParamSpec, TypeVar
 
 from ._backlog import backlog, is_exiting
-from ._errors import JobCancelled, QueueFull, SetupError, TurnLost
+from ._errors import DeadlockError, JobCancelled, TurnLost, WaitTimeout
 from ._job import Job
 from ._messages import log, name_key
 from ._model import is_inherited
@@ -25,6 +25,9 @@ from ._wrappers import SPEC
 P = ParamSpec("P")
 R = TypeVar("R")
 _Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+
+# These arrive through the future even if they are known while `submit` is still running.
+_REFUSALS = (WaitTimeout, JobCancelled, DeadlockError)
 
 
 class _Worker(threading.local):
@@ -114,9 +117,7 @@ class _Submission:
                 while not (ready or first.id):  # the roster is busy, and the place has to be taken now
                     time.sleep(0.001)
                     ready = self.step()
-            except (QueueFull, SetupError):
-                raise
-            except Exception as error:
+            except _REFUSALS as error:
                 ready, failure = False, error
             backlog().add(self)
             if ready:
@@ -124,6 +125,16 @@ class _Submission:
         pinned.discard(self.turn)
         if failure is not None:
             self.fail(failure)
+
+    def run_here(self) -> None:
+        """For when the process would end without waiting for a worker."""
+        try:
+            while wait := self.turn.proceed():
+                wait.holders = (*wait.holders, *stuck_while_waiting(self.turn.backend, on_loop=False))
+                wait.block()
+        except _REFUSALS as error:
+            self.fail(error)
+        self.work()
 
     def step(self) -> bool:
         """Go as far as is possible without sleeping. True once every key is held."""
@@ -252,10 +263,8 @@ def submit(function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Jo
     turn = Turn(spec.fixed or spec.keys(args, kwargs), spec.label, spec.timeout, spec.max_waiting)
     submission = _Submission(turn, spec, (body, args, kwargs))
     try:
-        submission.join()
+        submission.run_here() if is_exiting() else submission.join()
     except BaseException:
         submission.cancel()
         raise
-    if is_exiting():
-        backlog().drain()
     return submission.future

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from logging import DEBUG
 from typing import Any
 
@@ -24,6 +24,16 @@ WRAPPERS = "SERIALJOBS_WRAPPERS"
 # A call is nested in a turn only if the turn is in its context and has its owner. The context alone
 # would let in the threads and tasks that a job starts; the owner alone, the next request on a pool thread.
 _context: ContextVar[tuple[Turn, ...]] = ContextVar("serialjobs", default=())
+
+if sys.version_info >= (3, 12):
+    _set_context = _context.set
+else:
+
+    def _set_context(turns: tuple[Turn, ...]) -> None:
+        # Python 3.11 can run a finaliser inside `set`, and crashes if that frees the variables being copied.
+        variables = copy_context()
+        _context.set(turns)
+        del variables
 
 
 _this_thread = threading.local()  # its `turns` are those that cannot go on while the thread is blocked
@@ -116,9 +126,7 @@ class Turn:
         self.owner = _owner(self.thread)
         if outer := _context.get():
             self.outer = outer = tuple([turn for turn in outer if not turn.over])
-            _context.set((*outer, self))
-        else:
-            _context.set((self,))
+        _set_context((*outer, self) if outer else (self,))
 
     def proceed(self) -> Wait | None:
         """Join the remaining keys in order. Stop at the first that is not free, and return its wait."""
@@ -199,7 +207,7 @@ class Turn:
         self.over = True
         self.owner = self.safety_net = None
         if (context := _context.get()) and context[-1] is self:
-            _context.set(self.outer)
+            _set_context(self.outer)
         if self.running and log.isEnabledFor(DEBUG):
             self._log("finished")
 

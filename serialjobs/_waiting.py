@@ -41,7 +41,7 @@ def check_timeout(timeout: float | None) -> None:
 class Wait:
     """A ticket's wait. Whoever makes one has to `close` it and leave the ticket, however it ends."""
 
-    __slots__ = ("began", "deadline", "holders", "notices", "ticket", "warn_at")
+    __slots__ = ("began", "closed", "deadline", "holders", "notices", "ticket", "warn_at")
 
     def __init__(
         self,
@@ -57,6 +57,7 @@ class Wait:
         self.warn_at = began + warn_after
         self.holders = holders  # the places that cannot end while this wait lasts, until announced
         self.notices: list[Ticket] = []
+        self.closed = False
 
     def step(self) -> float | None:
         """Look once. None if the wait is over, else the longest that the caller may sleep."""
@@ -77,12 +78,15 @@ class Wait:
                 self.holders = ()
             else:
                 pause = min(pause, 0.01)
+            if self.closed:  # its task was cancelled while this ran on a worker
+                self.close()
         if now >= self.warn_at:
             self.warn_at = now + LONG_WAIT
             self._warn(now)
         return min(pause, deadline - now)
 
     def close(self) -> None:
+        self.closed = True
         for notice in self.notices:
             notice.backend.leave(notice)
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
+import re
 import select
 import stat
 import struct
@@ -18,6 +19,7 @@ from _thread import RLock
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
+from io import FileIO
 
 from .._errors import SetupError
 
@@ -35,6 +37,7 @@ PRIVATE: Access = (0o600, -1, -1)
 
 _NETWORK = ("nfs", "cifs", "smb", "afp", "afs", "webdav", "davfs", "9p", "ceph", "gluster", "lustre", "gpfs")
 _NETWORK_TOO = ("beegfs", "ocfs", "gfs", "virtiofs", "vboxsf", "fuse.", "macfuse", "osxfuse")
+_ESCAPE = re.compile(rb"\\([0-7]{3})")
 _ID = struct.Struct("=Q")
 _SAFELY = os.O_NONBLOCK | os.O_NOFOLLOW
 
@@ -87,10 +90,23 @@ def default_directory() -> str:
     return os.path.join(os.path.realpath(parent), f"serialjobs-{os.geteuid()}")
 
 
-def network_filesystem(path: str) -> str | None:
-    import psutil
+def _filesystems() -> dict[str, str]:
+    """Types by mount point."""
+    if sys.platform == "linux":
+        # Not through psutil, which would take a third of the start-up, and cannot be imported at shutdown.
+        with FileIO("/proc/self/mounts") as file:
+            rows = [line.split() for line in file.readall().splitlines()]
+        return {
+            os.fsdecode(_ESCAPE.sub(lambda m: bytes([int(m[1], 8)]), row[1])): row[2].decode() for row in rows
+        }
+    else:
+        import psutil
 
-    kinds = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
+        return {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
+
+
+def network_filesystem(path: str) -> str | None:
+    kinds = _filesystems()
     while path not in kinds and path != "/":
         path = os.path.dirname(path)
     kind = kinds.get(path, "")

@@ -11,6 +11,7 @@ import time
 from _thread import RLock
 from collections.abc import Callable
 from contextlib import suppress
+from io import FileIO  # unlike `open`, still there for a finaliser at shutdown
 from typing import Any, TypeVar
 
 from .._errors import SetupError
@@ -55,7 +56,11 @@ class Opening:
 
     def release(self) -> None:
         if self.mutex._is_owned():
-            self.unlock()
+            try:
+                self.unlock()
+            except OSError as error:  # a filesystem without locks, which `run` reports
+                if error.errno is None:
+                    raise
             self.mutex.release()
 
     def is_wiped(self) -> bool:
@@ -73,7 +78,7 @@ class Opening:
 
     def map(self) -> Roster:
         # Through a descriptor of its own: mmap keeps a duplicate, which would keep a lock alive in a fork.
-        with open(self.path, "r+b", buffering=0) as file:
+        with FileIO(self.path, "r+") as file:
             if os.fstat(file.fileno()).st_ino != self.inode:
                 raise FileNotFoundError(errno.ENOENT, "replaced", self.path)
             roster = self.roster = Roster(mmap.mmap(file.fileno(), 0))
@@ -97,7 +102,8 @@ class Opening:
         try:
             if self.roster:
                 self.roster.revoke()
-            unlock()
+            with suppress(OSError):
+                unlock()
         finally:
             system.close(fd)
 
@@ -218,7 +224,7 @@ class Table:
         opening = self.opening
         try:
             if opening and os.fstat(opening.fd).st_size >= _SMALL:
-                with open(opening.path, "r+b", buffering=0) as file:
+                with FileIO(opening.path, "r+") as file:
                     return action(Roster(mmap.mmap(file.fileno(), 0)))
         except OSError as error:
             if error.errno is None:
