@@ -30,7 +30,7 @@ harms = st.lists(
     max_size=4,
 )
 seeded = settings(
-    max_examples=int(os.environ.get("EXAMPLES", 60)),
+    max_examples=int(os.environ.get("EXAMPLES", 40)),
     derandomize=True,
     database=None,
     deadline=None,

@@ -1,5 +1,6 @@
 """Real processes on the real queue, beside a model made of lists."""
 
+import os
 import threading
 from dataclasses import dataclass, field
 from queue import SimpleQueue
@@ -228,7 +229,7 @@ def choose(callers, pick):
 
 def test_the_queues_behave_as_the_model_does():
     options = settings(
-        max_examples=25,
+        max_examples=int(os.environ.get("EXAMPLES", 25)),
         stateful_step_count=30,
         derandomize=True,
         database=None,

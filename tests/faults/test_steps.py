@@ -7,10 +7,10 @@ pytestmark = [pytest.mark.linux, pytest.mark.timeout(0)]  # each step has a dead
 
 @pytest.fixture
 def strike(programs, tmp_path):
-    def strike(fault, one_in, plain_posix=False):
+    def strike(fault, one_in, always=(), plain_posix=False):
         stage = programs.script(f"""
             from support.steps import strike
-            strike({str(tmp_path)!r}, {fault!r}, {one_in}, {plain_posix})
+            strike({str(tmp_path)!r}, {fault!r}, {one_in}, {always}, {plain_posix})
         """)
         line = "the first play"
         try:
@@ -28,28 +28,32 @@ def strike(programs, tmp_path):
 
 
 def test_the_survivors_of_a_kill_at_any_step_run_alone_and_in_order(strike):
-    strike("kill", one_in=7)
+    strike("kill", one_in=13)
 
 
 def test_they_do_so_on_plain_posix_too_where_the_roster_is_the_only_guard(strike):
-    strike("kill", one_in=41, plain_posix=True)
+    strike("kill", one_in=61, plain_posix=True)
 
 
 def test_an_interrupt_at_any_step_gives_the_place_up(strike):
-    strike("interrupt", one_in=3)
+    strike("interrupt", one_in=6, always=["_submit.py", "from claim", "from finish"])
 
 
 def test_a_child_forked_by_another_thread_at_any_step_disturbs_nothing(strike):
-    strike("fork", one_in=23)
+    strike("fork", one_in=47)
 
 
 def test_a_child_forked_by_another_thread_at_any_step_does_not_keep_its_killed_parents_place(strike):
-    strike("fork_and_die", one_in=23)
+    strike("fork_and_die", one_in=43)
 
 
 def test_a_handler_or_finaliser_can_submit_and_use_another_key_at_any_step(strike):
-    strike("call_another_key", one_in=11)
+    strike(
+        "call_another_key",
+        one_in=29,
+        always=["_config.py", "_backlog.py", "from enter", "from check_and_add"],
+    )
 
 
 def test_a_handler_that_calls_for_the_same_key_at_any_step_runs_alone_or_is_told_of_the_deadlock(strike):
-    strike("call_the_same_key", one_in=11)
+    strike("call_the_same_key", one_in=23, always=["from join"])

@@ -21,7 +21,6 @@ import traceback
 from collections import Counter, deque
 from concurrent.futures import wait
 from contextlib import ExitStack, suppress
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -400,13 +399,18 @@ class Stage:
                     yield story, caller, step
 
 
-def strike(directory, fault, one_in, plain_posix):
-    """Prints a line for each step, and a last one with the numbers of steps that were struck and tried."""
+def strike(directory, fault, one_in, always, plain_posix):
+    """Prints a line for each step, and a last one with the numbers of steps that were struck and tried.
+
+    A sample has one step in `one_in`, and each whose description has one of the texts in `always`.
+    """
     internals.use_plain_posix() if plain_posix else internals.never_look_unwoken()
     stage = Stage(directory, fault)
     struck = []
     try:
-        for story, caller, step in islice(stage.plan(), 0, None, one_in if STEPS == "sample" else 1):
+        for number, (story, caller, step) in enumerate(stage.plan()):
+            if STEPS == "sample" and number % one_in and not any(text in str(step) for text in always):
+                continue
             print(f"the victim {story} ({caller}), at {step}", flush=True)
             struck.append(stage.play(story, caller, step)[1])
         stage.see_off()
