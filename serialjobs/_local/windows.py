@@ -33,6 +33,7 @@ PRIVATE: Access = ()
 
 _NOT_FOUND, _ACCESS_DENIED, _SHARING_VIOLATION = (2, 3), 5, 32
 _SHARE_READ_AND_DELETE, _EVENT_MODIFY_STATE, _TOKEN_QUERY, _DRIVE_REMOTE = 5, 2, 8, 4
+_QUERY_LIMITED = 0x1000
 _NO_HANDLE = wintypes.HANDLE(-1).value
 
 
@@ -52,8 +53,12 @@ def checked(result: int | None) -> int:
     return result
 
 
+_lockers: dict[int, object] = {}  # by descriptor, the `lock` that may use it
+
+
 def close(fd: int) -> None:
     if fd >= 0:
+        _lockers.pop(fd, None)
         os.close(fd)
 
 
@@ -67,6 +72,20 @@ def disown(lost: int) -> None:
 
 def close_inherited() -> None:
     """There is no fork."""
+
+
+def creation_time(pid: int) -> int:
+    """0 if it cannot be had. Not from psutil, whose import would come under the table lock."""
+    try:
+        process = _winapi.OpenProcess(_QUERY_LIMITED, False, pid)
+    except OSError:
+        return 0
+    try:
+        times = [ctypes.c_uint64() for _ in range(4)]  # creation, exit, kernel, user
+        kernel32.GetProcessTimes(wintypes.HANDLE(process), *map(ctypes.byref, times))
+        return times[0].value
+    finally:
+        _winapi.CloseHandle(process)
 
 
 def default_directory() -> str:
@@ -108,6 +127,11 @@ def locker(fd: int) -> tuple[Callable[[], object], Callable[[], object]]:
         if not lock_descriptor(fd, blocking=False):
             maybe_held = False
             raise BlockingIOError
+        if _lockers.get(fd) is not lock:
+            # Signal handlers have called in, closed the descriptor and opened another with its number.
+            with suppress(OSError):
+                unlock_descriptor(fd)
+            raise BlockingIOError
 
     def unlock() -> None:
         nonlocal maybe_held
@@ -116,6 +140,7 @@ def locker(fd: int) -> tuple[Callable[[], object], Callable[[], object]]:
                 unlock_descriptor(fd)
             maybe_held = False
 
+    _lockers[fd] = lock
     return lock, unlock
 
 
@@ -157,6 +182,14 @@ def ring(path: str, job: int) -> None:
         _winapi.CloseHandle(event)
 
 
+def _sleep(handles: list[int], milliseconds: int) -> int:
+    """The index of the handle that was signalled, or WAIT_TIMEOUT."""
+    if not sys.is_finalizing():  # by then Python has closed the Ctrl-C event, which this waits for too
+        return _winapi.WaitForMultipleObjects(handles, False, milliseconds)
+    array = (wintypes.HANDLE * len(handles))(*handles)
+    return checked(kernel32.WaitForMultipleObjects(len(handles), array, False, milliseconds) + 1) - 1
+
+
 class Bell:
     def __init__(self, path: str, access: Access) -> None:
         # Any user may ring it, since the directory may be shared. A ring only means "look again".
@@ -187,7 +220,7 @@ class Bell:
                     seconds = min(seconds, 0.05)
                 if not is_alive(path):  # checked second, in case the pid has been reused
                     return [], [path]
-            index = _winapi.WaitForMultipleObjects([self.event, *held], False, int(seconds * 1000) + 1)
+            index = _sleep([self.event, *held], int(seconds * 1000) + 1)
         except InterruptedError:
             time.sleep(0.001)  # clears the mark that an earlier Ctrl-C has left
             return [], []
