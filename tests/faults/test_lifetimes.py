@@ -76,7 +76,7 @@ def test_a_finaliser_that_runs_as_the_interpreter_shuts_down_waits_for_its_turn(
                     pass
         """)
         jobs = until(lambda: active_jobs("k")[1:] or program.process.poll() is not None)
-    assert (program.finish(), program.stderr) == (["ran"], "")
+    assert (program.finish(), program.stderr) == (["ran"], ""), program.stderr
     assert [job.state for job in jobs] == ["waiting"]
 
 

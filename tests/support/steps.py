@@ -155,7 +155,8 @@ class Victim:
                 future.result()
 
         if self.story == "cancels a sibling":
-            return lambda: [job.cancel() for job in active_jobs("k")[1:2]]
+            sibling = active_jobs("k")[1]
+            return lambda: (active_jobs("k"), sibling.cancel())
         if self.story == "waits for a job":
             return active_jobs("k")[0].wait
         if self.caller.startswith("async"):
