@@ -47,8 +47,9 @@ def test_not_getting_the_turn_exits_75(programs, option, error):
     assert f"job {job.id} " in command.stderr
 
 
-def test_a_missing_command_exits_127(programs):
-    command = programs.command([*RUN, "no-such-command"])
+def test_a_missing_command_exits_127(programs, tmp_path):
+    # As with env(1), a directory on PATH that cannot be searched would make it 126.
+    command = programs.command([*RUN, "no-such-command"], env={**os.environ, "PATH": str(tmp_path)})
     command.finish(127)
     assert "cannot run no-such-command" in command.stderr
 
