@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 from ._messages import log
 from ._turn import Turn
-from ._waiting import LONG_WAIT, LONGEST_SLEEP
+from ._waiting import LONG_WAIT
 from ._workers import LINGER, Duty, per_process
 
 
@@ -74,14 +74,18 @@ class Backlog:
         self.drains = [*self.drains, drain]
         while self.jobs:
             with suppress(queue.Empty):
-                drain.get(timeout=LONGEST_SLEEP)
+                drain.get(timeout=0.2)  # a Ctrl-C that comes just before a sleep does not end it
 
     def _drain_at_exit(self) -> None:
         def drain() -> None:
             backlog().drain()  # in a forked child, its own
 
-        # Unlike atexit, this runs while threads can still start, and in multiprocessing children too.
         with suppress(RuntimeError):  # the exit has begun
+            # The last hook runs first, and the jobs may need pools, which these modules' hooks shut down.
+            import concurrent.futures.process
+            import concurrent.futures.thread  # noqa: F401
+
+            # Unlike atexit, this runs while threads can still start, and in multiprocessing children too.
             threading._register_atexit(drain)  # type: ignore[attr-defined]
         # Those children close their queues and managers even earlier, and the jobs may need them.
         multiprocessing: Any = sys.modules.get("multiprocessing")

@@ -11,10 +11,12 @@ import sys
 import threading
 from collections.abc import Awaitable, Callable
 from functools import lru_cache, partial
+from inspect import CO_GENERATOR
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 from weakref import ref
 
+from ._caller import pool_request
 from ._job import Job
 from ._keys import for_block, in_order
 from ._model import FUNCTION_BYTES, to_label
@@ -96,7 +98,8 @@ class Block:
         max_waiting: int | None,
     ) -> None:
         self.texts, self.compute, self.timeout, self.max_waiting = texts, compute, timeout, max_waiting
-        self.entered: list[Turn] = []  # all share one ticket for each key, so any may leave first
+        # The turns entered without a `with` statement. They share their tickets, so any may leave first.
+        self.entered: list[Turn] = []
 
     def __enter__(self) -> Job:
         turn = self._prepare(sys._getframe(1))
@@ -112,7 +115,7 @@ class Block:
             raise
 
     async def __aenter__(self) -> Job:
-        turn = self._prepare(sys._getframe().f_back)
+        turn = self._prepare(sys._getframe().f_back or sys._getframe())
         try:
             await turn.take_async()
             return self._begin(turn)
@@ -134,30 +137,28 @@ class Block:
         __exit__ = _FreshExit(_exit)
         __aexit__ = _FreshExit(_exit_async)
 
-    def _prepare(self, caller: FrameType | None) -> Turn:
+    def _prepare(self, caller: FrameType) -> Turn:
         pending, _statement.pending = _statement.pending, None
         if self.compute or not self.texts:
             raise TypeError("a block has no arguments and no name to make a key from; give it a text key")
         texts = self.texts
         keys = [for_block(texts[0])] if len(texts) == 1 else in_order(map(for_block, texts))
-        label = b"?"
-        if caller:
-            module = caller.f_globals
-            label = _label(module.get("__file__"), module.get("__name__"), caller.f_code.co_qualname)
+        module = caller.f_globals
+        label = _label(module.get("__file__"), module.get("__name__"), caller.f_code.co_qualname)
         turn = Turn(keys, label, self.timeout, self.max_waiting)
         turn.is_block = True
         if pending and pending[0] == id(self) and (fresh := pending[1]()):
             pending[2].append(turn)
-            turn.safety_net = ref(fresh, partial(self._rescue, turn))
+            turn.safety_net = ref(fresh, lambda _: turn.leave())
+        may_outlast_caller = turn.safety_net is None or caller.f_code.co_flags & CO_GENERATOR
+        if may_outlast_caller and (request := pool_request(caller)):
+            turn.scope = (request, caller)
         return turn
 
     def _begin(self, turn: Turn) -> Job:
-        self.entered.append(turn)
+        if turn.safety_net is None:
+            self.entered.append(turn)
         return Job(turn.tickets[-1].record(), turn)
-
-    def _rescue(self, turn: Turn, _: object) -> None:
-        turn.leave()
-        self.forget(turn)
 
     def forget(self, turn: Turn) -> None:
         if turn in self.entered:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+import threading
 from _thread import RLock
 from typing import Any
 
@@ -127,7 +128,11 @@ def _forget_parent() -> None:
 @atexit.register
 def _tidy_up() -> None:
     backend = _chosen[1]
-    if backend and not backend.tickets:
+    # A daemon thread may be about to join. The next process to arrive clears away what is left.
+    alone = all(
+        t is threading.current_thread() or t.name.startswith("serialjobs-") for t in threading.enumerate()
+    )
+    if backend and alone and not backend.tickets:
         backend.close()
 
 

@@ -5,6 +5,12 @@ import sys
 import zlib
 from io import FileIO
 
+# Imported now, because the first call may come from a finaliser, where importing does not work.
+if sys.platform == "win32":
+    from ._local.windows import creation_time
+elif sys.platform != "linux":
+    import psutil
+
 
 def birth(pid: int | None = None) -> int:
     """A number that differs for an earlier or later process, another PID namespace or another boot.
@@ -21,9 +27,9 @@ def birth(pid: int | None = None) -> int:
         except (FileNotFoundError, ProcessLookupError, PermissionError):
             return 0
         return zlib.crc32(world) << 32 ^ ticks
+    elif sys.platform == "win32":
+        return creation_time(pid or os.getpid())
     else:
-        import psutil
-
         try:
             return int(psutil.Process(pid).create_time() * 1e6)
         except psutil.Error:

@@ -38,14 +38,16 @@ def name_key(ticket: Ticket) -> str:
 
 
 def describe(obstacle: Obstacle) -> str:
-    holder, others, note = obstacle
+    holder, others, note, exact = obstacle
     if holder is None:
         return note or "the job that was in the way has just ended"
     if holder.started_at is None:
         text = f"{name_job(holder)} has not started yet"
     else:
         text = f"{name_job(holder)} has run for {duration(time.time() - holder.started_at)}"
-    return f"{text}; {others} more {'is' if others == 1 else 'are'} ahead" if others else text
+    if not others:
+        return text
+    return f"{text}; {'' if exact else 'at least '}{others} more {'is' if others == 1 else 'are'} ahead"
 
 
 def queue_full(ticket: Ticket, obstacle: Obstacle) -> QueueFull:

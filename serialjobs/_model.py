@@ -71,21 +71,10 @@ class Record(NamedTuple):
 class Ticket:
     """This process's claim on one place in one key's queue, or its watch on the end of a `target` job."""
 
-    __slots__ = (
-        *("backend", "key", "function", "thread", "max_waiting", "on_loop", "target", "earlier", "wake"),
-        *(
-            "blocking",
-            "users",
-            "leaving",
-            "id",
-            "slot",
-            "queued_at",
-            "started_at",
-            "behind",
-            "lost",
-            "private",
-        ),
-    )
+    __slots__ = (  # noqa: RUF023
+        "backend", "key", "function", "thread", "max_waiting", "on_loop", "target", "earlier", "wake",
+        "blocking", "users", "leaving", "id", "slot", "queued_at", "started_at", "behind", "lost", "private",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -140,6 +129,7 @@ class Obstacle(NamedTuple):
     holder: Record | None
     others: int = 0  # jobs ahead of the ticket, besides the holder
     note: str = ""  # the cause, where there is no holder to name
+    exact: bool = True  # else the counting stopped at `others`
 
 
 class Backend(Protocol):

@@ -5,12 +5,13 @@ from __future__ import annotations
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from functools import cached_property, partial
+from functools import partial
 from types import CoroutineType
 from typing import Any
 
 from ._keys import Args, Kwargs, Template, in_order, literal, module_name
 from ._model import FUNCTION_BYTES, Key, to_label
+from ._turn import Turn
 
 
 def qualified(namespace: dict[str, Any], name: str) -> str:
@@ -50,14 +51,16 @@ class Spec:
         if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
             self.deferred += (Iterator, AsyncIterator, AbstractContextManager, AbstractAsyncContextManager)
 
-    @cached_property
+        self.label = b""
+
     def name(self) -> str:
         # Not settled at decoration, which must touch no file.
         return qualified(self.home, self.qualname)
 
-    @cached_property
-    def label(self) -> bytes:
-        return to_label(self.name, FUNCTION_BYTES)
+    def new_turn(self, args: Args, kwargs: Kwargs) -> Turn:
+        if not self.label:
+            self.label = to_label(self.name(), FUNCTION_BYTES)
+        return Turn(self.fixed or self.keys(args, kwargs), self.label, self.timeout, self.max_waiting)
 
     def keys(self, args: Args, kwargs: Kwargs) -> list[Key]:
         keys = []
@@ -66,7 +69,7 @@ class Spec:
         if self.compute:
             keys.append(literal(self.compute(*args, **kwargs)))
         elif not keys:
-            keys = self.fixed = [literal(self.name)]
+            keys = self.fixed = [literal(self.name())]
         return keys if len(keys) == 1 else in_order(keys)
 
     def refuse(self, result: object) -> TypeError:

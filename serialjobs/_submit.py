@@ -17,7 +17,7 @@ from ._job import Job
 from ._messages import log, name_key
 from ._model import is_inherited
 from ._spec import Spec
-from ._turn import Turn, stuck_while_waiting
+from ._turn import Turn, pinned_turns, stuck_while_waiting
 from ._waiting import Wait
 from ._workers import dispatch
 from ._wrappers import SPEC
@@ -67,8 +67,9 @@ class JobFuture(Future[R]):
     def add_done_callback(self, fn: Callable[[Future[R]], object]) -> None:
         def call(future: Future[R]) -> None:
             # The callback may take long, or wait for the very job that this worker has kept.
-            while _worker.successors:
-                dispatch(_worker.successors.pop().work)
+            kept, _worker.successors = _worker.successors, None
+            if kept:
+                kept[0].wake()
             fn(future)
 
         super().add_done_callback(call)
@@ -110,6 +111,7 @@ class _Submission:
         pinned = self.turn.pin()  # until it is handed over, a signal handler must not wait for it
         with self.lock:
             self.wait = self.turn.proceed()
+            backlog().add(self)
             first = self.turn.tickets[0]
             failure = None
             try:
@@ -119,7 +121,6 @@ class _Submission:
                     ready = self.step()
             except _REFUSALS as error:
                 ready, failure = False, error
-            backlog().add(self)
             if ready:
                 self.wake()
         pinned.discard(self.turn)
@@ -183,7 +184,11 @@ class _Submission:
             self.log_failure(error)
         del call
         _worker.successors = []
-        self.turn.leave()
+        try:
+            self.turn.leave()
+        except Exception as error:  # the future must not stay pending
+            failure = error
+            self.log_failure(error)
         if self.turn.lost and failure is None:
             failure = TurnLost(self.turn.lost)
             self.log_failure(failure)
@@ -218,13 +223,14 @@ class _Submission:
             raise
 
     def withdraw(self) -> bool:
+        turn, thread, pinned = self.turn, threading.current_thread(), pinned_turns()
         with self.lock:
             if self.call is None and not self.withdrawn:
                 return False
-            self.call, self.withdrawn = None, True
-            pinned = self.turn.pin()
-            self.turn.leave()
-            pinned.discard(self.turn)
+            self.call, self.withdrawn, turn.thread = None, True, thread
+            pinned.add(turn)  # with no call before it, in which a signal handler could wait for this job
+            turn.leave()
+            pinned.discard(turn)
         self.finish(self.future._announce_cancel)
         return True
 
@@ -239,7 +245,7 @@ class _Submission:
 
     def log_failure(self, error: BaseException) -> None:
         ticket = self.turn.tickets[0]
-        log.error("job %d (%s) on %s failed", ticket.id, self.spec.name, name_key(ticket), exc_info=error)
+        log.error("job %d (%s) on %s failed", ticket.id, self.spec.name(), name_key(ticket), exc_info=error)
 
 
 def submit(function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> JobFuture[R]:
@@ -260,7 +266,7 @@ def submit(function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Jo
         function = function.__func__
     # Under a further decorator the whole stack is called, and ours finds its key already held.
     body = spec.function if function is spec.wrapper else function
-    turn = Turn(spec.fixed or spec.keys(args, kwargs), spec.label, spec.timeout, spec.max_waiting)
+    turn = spec.new_turn(args, kwargs)
     submission = _Submission(turn, spec, (body, args, kwargs))
     try:
         submission.run_here() if is_exiting() else submission.join()

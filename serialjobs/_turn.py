@@ -1,4 +1,4 @@
-"""One call's way through the queues: who the caller is, what it holds already, joining and leaving."""
+"""One call's way through the queues: what the caller holds already, joining and leaving."""
 
 from __future__ import annotations
 
@@ -9,17 +9,15 @@ import time
 from collections.abc import Sequence
 from contextvars import ContextVar, copy_context
 from logging import DEBUG
-from typing import Any
+from types import FrameType
 
+from ._caller import identify, stack, wrappers
 from ._config import current_backend
 from ._errors import DeadlockError, TurnLost
 from ._messages import log, name_key
 from ._model import Backend, Key, Ref, Ticket
 from ._waiting import LONG_WAIT, SUSPICIOUS_WAIT, Wait, off_loop
 from ._workers import dispatch
-
-# Through this variable `serialjobs run` tells its command which jobs are waiting for it to end.
-WRAPPERS = "SERIALJOBS_WRAPPERS"
 
 # A call is nested in a turn only if the turn is in its context and has its owner. The context alone
 # would let in the threads and tasks that a job starts; the owner alone, the next request on a pool thread.
@@ -36,46 +34,25 @@ else:
         del variables
 
 
-_this_thread = threading.local()  # its `turns` are those that cannot go on while the thread is blocked
-_modules: dict[str, Any] = sys.modules
+_this_thread = threading.local()
 
 
-def _owner(thread: threading.Thread | None) -> object:
-    """The task, greenlet or thread that is calling."""
-    if "asyncio.tasks" in _modules:
-        tasks = _modules["asyncio.tasks"]
-        try:
-            if (loop := tasks.events._get_running_loop()) and (task := tasks.current_task(loop)):
-                return task
-        except AttributeError:  # another thread is still importing it
-            pass
-    if "greenlet._greenlet" in _modules:
-        try:
-            greenlet = _modules["greenlet._greenlet"].getcurrent()
-        except (AttributeError, RuntimeError):  # the same, or the interpreter is shutting down
-            return thread
-        if greenlet.parent is not None:
-            return greenlet
-    return thread
+def pinned_turns() -> set[Turn]:
+    """The turns that cannot go on while the calling thread is blocked."""
+    try:
+        turns: set[Turn] = _this_thread.turns
+    except AttributeError:
+        turns = vars(_this_thread).setdefault("turns", set())
+    return turns
 
 
 class Turn:
     """One call. Whoever makes one calls `leave`, and once more if that is interrupted."""
 
-    __slots__ = (
-        *(
-            "backend",
-            "keys",
-            "function",
-            "timeout",
-            "max_waiting",
-            "tickets",
-            "owner",
-            "thread",
-            "neighbours",
-        ),
-        *("outer", "on_loop", "is_block", "safety_net", "wait", "running", "over", "lost"),
-    )
+    __slots__ = (  # noqa: RUF023
+        "backend", "keys", "function", "timeout", "max_waiting", "tickets", "owner", "thread", "neighbours",
+        "outer", "on_loop", "is_block", "scope", "safety_net", "wait", "running", "over", "lost",
+    )  # fmt: skip
 
     def __init__(
         self, keys: Sequence[Key], function: bytes, timeout: float | None, max_waiting: int | None
@@ -92,6 +69,7 @@ class Turn:
         self.outer: tuple[Turn, ...] = ()
         self.on_loop = False
         self.is_block = False  # unlike a call, a block can be left open while its thread does other things
+        self.scope: tuple[FrameType, ...] = ()  # if any, only calls beneath one of these are inside it
         self.safety_net: object = None
         self.wait: Wait | None = None
         self.running = False
@@ -112,18 +90,14 @@ class Turn:
     def pin(self) -> set[Turn]:
         """Note that this turn cannot go on without the calling thread. Returns the set that says so."""
         self.thread = threading.current_thread()
-        try:
-            pinned: set[Turn] = _this_thread.turns
-        except AttributeError:
-            pinned = vars(_this_thread).setdefault("turns", set())
-        self.neighbours = pinned
+        self.neighbours = pinned = pinned_turns()
         pinned.add(self)
         return pinned
 
     def enter(self) -> None:
         """Make this the caller's turn."""
         self.pin()
-        self.owner = _owner(self.thread)
+        self.owner = identify(self.thread)
         if outer := _context.get():
             self.outer = outer = tuple([turn for turn in outer if not turn.over])
         _set_context((*outer, self) if outer else (self,))
@@ -139,7 +113,7 @@ class Turn:
             ticket = Ticket(backend, key, self.function, thread.name, self.max_waiting, self.on_loop)
             ticket.users.append(self)
             if tickets:
-                ticket.earlier = [earlier for earlier in tickets if len(earlier.users) == 1]
+                ticket.earlier = self._joined()
             tickets.append(ticket)
             pause = backend.advance(ticket)
             if debug:
@@ -151,10 +125,21 @@ class Turn:
             self._log("started")
         return None
 
+    def _joined(self) -> Sequence[Ticket]:
+        """The tickets that are this call's own, not those of a call that it is nested in."""
+        last = next((ticket for ticket in reversed(self.tickets) if ticket.users[0] is self), None)
+        return (*last.earlier, last) if last else ()
+
+    def encloses(self, owner: object) -> bool:
+        """Whether the caller, who has this turn in its context, is inside it."""
+        return self.owner is owner and (
+            not self.scope or any(frame in self.scope for frame in stack(sys._getframe(1)))
+        )
+
     def _nest(self, key: Key) -> bool:
         """Share the caller's ticket for this key, if it has one."""
         for turn in self.outer:
-            if turn.owner is not self.owner or turn.backend is not self.backend:
+            if turn.backend is not self.backend or not turn.encloses(self.owner):
                 continue
             for ticket in turn.tickets:
                 if ticket.key.digest != key.digest:
@@ -177,8 +162,12 @@ class Turn:
 
     def _wait_for(self, ticket: Ticket) -> Wait:
         began = self.wait.began if self.wait else time.monotonic()
-        if self.owner is None:  # submitted: nothing is stuck behind it but its own earlier keys
-            holders: Sequence[Ref] = tuple(earlier.ref() for earlier in ticket.earlier)
+        if self.owner is None:
+            # Submitted, so no thread waits. Its earlier keys do, and so will a wrapper, at the exit.
+            holders: Sequence[Ref] = (
+                *[earlier.ref() for earlier in ticket.earlier],
+                *[wrapper for wrapper in wrappers() if wrapper.digest == ticket.key.digest],
+            )
         else:
             holders = stuck_while_waiting(self.backend, self.on_loop, ticket)
         inherited = any(held.key.digest == ticket.key.digest for turn in self.outer for held in turn.tickets)
@@ -208,6 +197,7 @@ class Turn:
         self.owner = self.safety_net = None
         if (context := _context.get()) and context[-1] is self:
             _set_context(self.outer)
+        self.outer = self.scope = ()  # a task that this call started keeps the turn in its context
         if self.running and log.isEnabledFor(DEBUG):
             self._log("finished")
 
@@ -235,9 +225,9 @@ class Turn:
 
 def innermost() -> Turn | None:
     """The turn that the caller is running."""
-    owner = _owner(threading.current_thread())
+    owner = identify(threading.current_thread())
     for turn in reversed(_context.get()):
-        if turn.owner is owner and turn.running and turn.backend.pid == os.getpid():
+        if turn.encloses(owner) and turn.running and turn.backend.pid == os.getpid():
             return turn
     return None
 
@@ -245,33 +235,25 @@ def innermost() -> Turn | None:
 def stuck_while_waiting(backend: Backend, on_loop: bool, own: Ticket | None = None) -> list[Ref]:
     """The places that cannot be given up for as long as the caller waits: the first one of each key."""
     thread = threading.current_thread()
-    owner = _owner(thread)
+    owner = identify(thread)
     context = _context.get()
     if sys.is_finalizing():  # every other thread is frozen for good
         tickets = list(backend.tickets)
     else:
         if on_loop:  # its own, and those of the plain calls that are running its loop
-            turns = [turn for turn in context if turn.owner is owner or turn.owner is thread]
+            turns = [turn for turn in context if turn.encloses(owner) or turn.encloses(thread)]
         else:  # everything on this thread, other tasks included, but for an earlier request's open block
             turns = [
                 turn
-                for turn in list(getattr(_this_thread, "turns", ()))
-                if turn.thread is thread and (turn in context or not (turn.is_block and turn.owner is owner))
+                for turn in pinned_turns().copy()
+                if turn.thread is thread
+                and (
+                    not turn.is_block or turn.owner is not owner or (turn in context and turn.encloses(owner))
+                )
             ]
         tickets = [ticket for turn in turns for ticket in turn.tickets]
     first: dict[object, Ref] = {}
     for ticket in sorted(tickets, key=lambda ticket: ticket.id):
         if ticket is not own and ticket.backend is backend and ticket.id and not ticket.target:
             first.setdefault(ticket.key.digest, ticket.ref())
-    return [*first.values(), *_wrappers()]
-
-
-def _wrappers() -> list[Ref]:
-    numbers = [[int(part) for part in entry.split(":")] for entry in os.environ.get(WRAPPERS, "").split()]
-    return [Ref((high, low), job, slot) for high, low, job, slot in numbers]
-
-
-def as_wrapper(ticket: Ticket) -> dict[str, str]:
-    """The environment for a command that this ticket's job will wait for."""
-    entry = ":".join(map(str, (*ticket.key.digest, ticket.id, ticket.slot)))
-    return {**os.environ, WRAPPERS: f"{os.environ.get(WRAPPERS, '')} {entry}".strip()}
+    return [*first.values(), *wrappers()]

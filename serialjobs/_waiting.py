@@ -12,21 +12,23 @@ from typing import TypeVar
 
 from ._errors import JobCancelled, WaitTimeout
 from ._messages import describe, duration, log, name_key
-from ._model import Ref, Ticket, is_inherited
+from ._model import Digest, Ref, Ticket, is_inherited
 from ._workers import dispatch
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 LONG_WAIT = 60.0
 SUSPICIOUS_WAIT = 2.0  # for a caller that the holder started, and is probably waiting for
 
 # On Windows, Ctrl-C does not interrupt the main thread's wait for a lock.
-LONGEST_SLEEP = 0.2 if sys.platform == "win32" else LONG_WAIT
+_LONGEST_SLEEP = 0.2 if sys.platform == "win32" else LONG_WAIT
 
 # A roster that is busy for an instant must not make `timeout=0` fail on a free key.
 _GRACE = 0.5
 
-_warned: dict[tuple[int, int], object] = {}  # by pid and holder, oldest first
+_warned: dict[tuple[int, int], object] = {}  # by pid and holder
+_looked_into: dict[Digest, float] = {}  # when a long waiter last asked who holds the key
 
 
 def check_timeout(timeout: float | None) -> None:
@@ -80,6 +82,8 @@ class Wait:
                 pause = min(pause, 0.01)
             if self.closed:  # its task was cancelled while this ran on a worker
                 self.close()
+            elif ticket.earlier and not self.holders:  # only from now on can a cancel of those find this wait
+                return self.step()
         if now >= self.warn_at:
             self.warn_at = now + LONG_WAIT
             self._warn(now)
@@ -88,6 +92,7 @@ class Wait:
     def close(self) -> None:
         self.closed = True
         for notice in self.notices:
+            notice.on_loop = self.ticket.on_loop
             notice.backend.leave(notice)
 
     def block(self) -> None:
@@ -106,7 +111,7 @@ class Wait:
             pause = self._until_warning(pause)
             if not ticket.backend.listen(ticket, pause):
                 is_main = threading.current_thread() is threading.main_thread()
-                alarm.acquire(timeout=min(pause, LONGEST_SLEEP) if is_main else pause)
+                alarm.acquire(timeout=min(pause, _LONGEST_SLEEP) if is_main else pause)
 
     async def suspend(self, abandon: Callable[[], None]) -> None:
         """Suspend this task until the wait is over. `abandon` is called if its loop turns out closed."""
@@ -144,15 +149,23 @@ class Wait:
         return f"waited {duration(now - self.began)} for {subject}{name_key(ticket)}: {cause}"
 
     def _warn(self, now: float) -> None:
-        backend = self.ticket.backend
+        backend, key = self.ticket.backend, self.ticket.key.digest
+        if _looked_into.get(key, 0.0) > max(self.began, now - 1):  # one of a crowd has just asked for all
+            return
+        _remember(_looked_into, key, now)
         obstacle = backend.obstacle(self.ticket)
         holder = (backend.pid, obstacle.holder.ref.id if obstacle.holder else self.ticket.id)
         mine = object()
         if _warned.setdefault(holder, mine) is mine:
-            if len(_warned) > 20_000:
-                for old in list(_warned)[:10_000]:
-                    _warned.pop(old, None)
+            _remember(_warned, holder, mine)
             log.warning("%s", self._status(now, describe(obstacle)))
+
+
+def _remember(memory: dict[K, T], key: K, value: T) -> None:
+    memory[key] = value
+    if len(memory) > 20_000:
+        for oldest in list(memory)[:10_000]:
+            memory.pop(oldest, None)
 
 
 async def off_loop(action: Callable[[], T]) -> T:

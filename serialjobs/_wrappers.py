@@ -12,7 +12,6 @@ from collections.abc import Callable
 from typing import Any
 
 from ._spec import Spec
-from ._turn import Turn
 
 SPEC = "__serialjobs__"  # the attribute by which `submit` knows a decorated function
 
@@ -26,7 +25,7 @@ def wrap(spec: Spec) -> Callable[..., Any]:
 
 def _plain_wrapper(spec: Spec) -> Callable[..., Any]:
     def serialized_call(*args: Any, **kwargs: Any) -> Any:
-        turn = Turn(spec.fixed or spec.keys(args, kwargs), spec.label, spec.timeout, spec.max_waiting)
+        turn = spec.new_turn(args, kwargs)
         try:
             turn.take()
             result = spec.function(*args, **kwargs)
@@ -47,7 +46,7 @@ def _plain_wrapper(spec: Spec) -> Callable[..., Any]:
 
 def _async_wrapper(spec: Spec) -> Callable[..., Any]:
     async def serialized_call(*args: Any, **kwargs: Any) -> Any:
-        turn = Turn(spec.fixed or spec.keys(args, kwargs), spec.label, spec.timeout, spec.max_waiting)
+        turn = spec.new_turn(args, kwargs)
         try:
             await turn.take_async()
             result = await spec.function(*args, **kwargs)

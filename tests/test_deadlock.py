@@ -1,6 +1,7 @@
 """Promise 6: a deadlock is an error."""
 
 import asyncio
+import sys
 import threading
 
 import pytest
@@ -141,3 +142,8 @@ def test_a_plain_call_must_not_block_the_loop_that_a_waiter_ahead_needs():
 def test_a_task_cannot_wait_for_the_plain_job_that_runs_its_loop():
     with serialized("k"), pytest.raises(DeadlockError):
         asyncio.run(serialized("k")(asyncio.sleep)(0))
+
+
+def test_a_command_cannot_submit_a_job_on_its_wrappers_key(programs):
+    source = "from serialjobs import *; print(type(submit(serialized('k')(print)).exception()).__name__)"
+    assert programs.cli("run", "k", "--", sys.executable, "-c", source).finish() == ["DeadlockError"]

@@ -26,6 +26,8 @@ def test_importing_and_decorating_touch_no_file_and_start_no_thread(programs, sc
         for decorate in (serialized, serialized("k"), serialized("k:{name}", timeout=1)):
             decorate(say if decorate is serialized else lambda name: None)
         heavy = {"asyncio", "psutil", "psycopg", "filelock"} & {*sys.modules}
+        if sys.platform != "linux":  # these need psutil or filelock from the first call on
+            heavy &= {"psycopg"}
         say(touched, threading.active_count(), sorted(heavy))
     """)
     assert program.finish() == ["[] 1 []"]

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -114,3 +115,53 @@ def test_a_helper_that_its_holder_waits_for_is_warned_about_early(caplog):
         assert f"job {job.id}" in caplog.text
         assert float(caplog.messages[0].split()[1]) < 60
     helper.result(PATIENCE)
+
+
+@pytest.mark.parametrize("manner", ["generator", "by hand"])
+def test_the_next_request_of_a_pool_that_shares_one_context_is_another_job(manner):
+    def rows():
+        with serialized("k") as job:
+            yield job.id
+            yield if_free()
+
+    def request():
+        job = next(generator) if manner == "generator" else stack.enter_context(serialized("k")).id
+        assert if_free() == job
+        return job
+
+    generator, stack = rows(), contextlib.ExitStack()
+    with ThreadPoolExecutor(1) as pool, stack, contextlib.closing(generator):
+        job = pool.submit(request).result()
+        assert isinstance(pool.submit(if_free).exception(), WaitTimeout)
+        assert pool.submit(current_job).result() is None
+        if manner == "generator":  # which is still inside its own block, whoever resumes it
+            assert pool.submit(next, generator).result() == job
+
+
+def test_a_block_entered_by_hand_may_end_inside_a_with_on_the_same_object():
+    guard, stack = serialized("k"), contextlib.ExitStack()
+    stack.enter_context(guard)
+    with guard:
+        stack.close()
+        assert len(active_jobs()) == 1
+    assert active_jobs() == []
+
+
+def test_a_task_that_starts_its_successor_keeps_no_chain_of_turns():
+    @serialized("k")
+    async def again(left, done):
+        if left:
+            tasks[:] = [asyncio.create_task(again(left - 1, done))]
+        else:
+            gc.collect()
+            done.set_result(sum(type(thing).__name__ == "Turn" for thing in gc.get_objects()))
+
+    async def count(length):
+        done = asyncio.Future()
+        await again(length, done)
+        turns = await done
+        await asyncio.gather(*tasks)
+        return turns
+
+    tasks = []
+    assert asyncio.run(count(0)) + 10 > asyncio.run(count(50))

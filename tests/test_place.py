@@ -1,5 +1,6 @@
 """Promise 10, and `configure`: where the queues are."""
 
+import asyncio
 import os
 import random
 import shutil
@@ -111,3 +112,48 @@ def test_a_wipe_under_a_running_job_does_not_let_a_second_start(programs, scratc
     assert listed("k", 1)[0].state == "waiting"
     holder.tell()
     waiter.expect("running")
+
+
+@pytest.mark.posix
+def test_tasks_that_find_the_roster_locked_still_join_in_the_order_they_called(scratch):
+    import fcntl
+
+    @serialized("k")
+    async def work(number):
+        order.append(number)
+
+    async def main():
+        with open(scratch / "serialjobs.roster") as roster:
+            fcntl.flock(roster, fcntl.LOCK_EX)
+            tasks = [asyncio.create_task(work(number)) for number in range(3)]
+            await asyncio.sleep(0)
+        tasks[0].cancel()
+        tasks.append(asyncio.create_task(work(3)))
+        await asyncio.wait(tasks)
+
+    order = []
+    assert active_jobs() == []  # and now the roster exists
+    asyncio.run(main())
+    assert order == [1, 2, 3]
+
+
+@pytest.mark.posix
+def test_a_job_that_cannot_leave_for_lack_of_descriptors_costs_no_other_its_place(programs):
+    program = programs.script("""
+        import resource
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with serialized("long"):
+            with serialized("short"):
+                say("running"); hear()
+                resource.setrlimit(resource.RLIMIT_NOFILE, (0, limit[1]))
+            say("left"); hear()
+            resource.setrlimit(resource.RLIMIT_NOFILE, limit)
+            hear()
+    """).expect("running")
+    with serialized(*map(str, range(200))):  # grows the roster, which the other must then map again
+        program.tell()
+        program.expect("left")
+    assert [job.pid for job in active_jobs("long")] == [program.pid]
+    program.tell()
+    listed("short", 0)
+    assert [job.pid for job in active_jobs("long")] == [program.pid]

@@ -215,3 +215,23 @@ def test_ctrl_c_at_exit_withdraws_the_waiting_and_lets_the_running_finish(progra
     until(lambda: "withdrew 3 waiting" in program.stderr)
     program.tell()
     assert program.finish() == ["finished"]
+
+
+def test_a_callback_may_submit_and_wait():
+    seen = concurrent.futures.Future()
+    with held("k"):
+        submit(echo).add_done_callback(lambda _: seen.set_result(submit(echo, "again").result(PATIENCE)))
+    assert seen.result(PATIENCE) == "again"
+
+
+def test_a_job_that_runs_during_the_exit_can_use_a_thread_pool(programs):
+    program = programs.script("""
+        from support.waiting import until
+        @serialized("k")
+        def work():
+            until(lambda: threading._SHUTTING_DOWN)
+            import asyncio
+            asyncio.run(asyncio.to_thread(say, "ran"))
+        submit(work)
+    """)
+    assert program.finish() == ["ran"]

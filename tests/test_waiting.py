@@ -190,3 +190,23 @@ def test_a_long_wait_warns_once_for_each_holder(caplog, monkeypatch):
         for waiter in waiters:
             waiter.result(PATIENCE)
     assert [caplog.text.count(f"'k': job {holder} ") for holder in holders] == [1, 1]
+
+
+def test_a_holder_whose_loop_was_closed_gives_up_its_turn_once_it_is_collected(programs):
+    program = programs.script("""
+        import asyncio, gc
+        @serialized("k")
+        async def forever(started):
+            started.set_result(None)
+            await asyncio.Future()
+        loop = asyncio.new_event_loop()
+        started = loop.create_future()
+        loop.create_task(forever(started))
+        loop.run_until_complete(started)
+        loop.close()
+        del loop, started
+        gc.collect()
+        with serialized("k"):
+            say("ran")
+    """)
+    assert program.finish() == ["ran"]

@@ -7,10 +7,11 @@ import sys
 import threading
 from subprocess import Popen
 
+from .._caller import as_wrapper
 from .._keys import literal
 from .._messages import log, printable
 from .._model import FUNCTION_BYTES, Ticket, to_label
-from .._turn import Turn, as_wrapper
+from .._turn import Turn
 
 if sys.platform == "win32":
     from .spawn_windows import spawn, wait

@@ -55,9 +55,9 @@ class LocalBackend(Queues):
             roster.cancel(slot)
             # A call with several keys may hold this one and be waiting for a later one.
             awaited = [roster.edge(edge, job.digest)[1] for edge in roster.queue(edges_of(job.digest))]
-            self.rings.extend(
-                roster.ring(ref.slot) for ref in (job, *awaited) if roster.holds(ref.slot, ref.id)
-            )
+            for ref in (job, *awaited):
+                if roster.holds(ref.slot, ref.id):
+                    self._ring_later(roster.ring(ref.slot))
             return True
 
         try:
@@ -69,7 +69,7 @@ class LocalBackend(Queues):
 
     def cancel_requested(self, job: Ref) -> bool:
         try:
-            return bool(self._with_job(job, Roster.is_cancelled, BRIEFLY))
+            return bool(self._with_job(job, Roster.is_cancelled, PATIENTLY))
         except Busy:
             return self.table.peek(lambda r: r.holds(job.slot, job.id) and r.is_cancelled(job.slot), False)
 

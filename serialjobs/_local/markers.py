@@ -50,12 +50,15 @@ class Markers:
     def release(self, ticket: Ticket) -> None:
         key, running = ticket.key.digest, self.running
         # No call comes between a check and its act, so no signal handler can either.
-        if sys.platform == "linux" and self.fd >= 0:
-            request = _request(F_UNLCK, 0, (key[0] ^ self.salt) & _OFFSETS, 1, 0)
-            if key in running and running[key] is ticket:
-                fcntl(self.fd, F_OFD_SETLK, request)
-        if key in running and running[key] is ticket:
-            del running[key]
+        try:
+            if sys.platform == "linux" and self.fd >= 0:
+                request = _request(F_UNLCK, 0, (key[0] ^ self.salt) & _OFFSETS, 1, 0)
+                if running[key] is ticket:
+                    fcntl(self.fd, F_OFD_SETLK, request)
+            if running[key] is ticket:
+                del running[key]
+        except KeyError:
+            pass
 
     def is_taken(self, key: Digest) -> bool:
         if sys.platform == "linux" and self.fd >= 0 and key not in self.running:

@@ -14,7 +14,7 @@ from .markers import Markers
 from .presence import BACK, EVERYONE, FRONT, Presence
 from .roster import Roster
 from .system import system
-from .table import Table
+from .table import PATIENTLY, Busy, Table
 
 Ring = tuple[int, int, int]  # process, bell, id
 
@@ -31,12 +31,15 @@ class Member:
         self.markers: Markers | None = None
         # Left over from under the lock, where nothing may log or call out.
         self.dead: deque[Record] = deque()
-        self.rings: deque[Ring] = deque()
+        self.rings: dict[object, Ring] = {}
         self.unfinished: set[Ticket] = set()  # left while a paused process had the lock
+
+    def _ring_later(self, ring: Ring) -> None:
+        self.rings[object()] = ring  # never merged with an equal one, which may be on its way already
 
     def _pass_on_news(self, leaving: Ticket | None = None) -> None:
         unreachable = False
-        for ring in list(self.rings):
+        for token, ring in self.rings.copy().items():
             try:
                 if ring[1] and self.presence:
                     self.presence.wake(*ring)
@@ -46,14 +49,18 @@ class Member:
                 if error.errno is None:
                     raise
                 unreachable = unreachable or ring[2] != EVERYONE
-            with suppress(ValueError):  # removed only now, so that an interrupt cannot lose it
-                self.rings.remove(ring)
-        if unreachable and leaving and self.tickets <= {leaving} and not self.unfinished:
+            self.rings.pop(token, None)  # only now, so that an interrupt cannot lose it
+        if unreachable and leaving and self._is_only(leaving):
             self._withdraw(remove_files=True)  # the successor watches our lifeline too
         elif unreachable:
             with suppress(SetupError):
                 self._notice_wipe(thorough=True)
-        self._report_the_dead()
+        if self.dead:
+            self._report_the_dead()
+
+    def _is_only(self, ticket: Ticket) -> bool:
+        """Whether this process can play dead without harm to another job of its own."""
+        return self.tickets <= {ticket} and self.unfinished <= {ticket}
 
     # The dead
 
@@ -108,7 +115,7 @@ class Member:
     def _arrive(self, roster: Roster) -> Presence:
         self._sweep(roster)
         self.markers = self.markers or Markers(self.directory.path)
-        presence = Presence(self.directory, self._is_due)
+        presence = Presence(self.directory, self._due)
         if self.presence:  # made meanwhile by a signal handler
             presence.close(remove_files=True)
         self.presence = self.presence or presence
@@ -142,18 +149,22 @@ class Member:
         return not any(self.directory.is_alive(other) for other in self.directory.processes() - {own})
 
     def _wake_everyone_later(self) -> None:
-        self.rings.extend(
-            (process, bell, EVERYONE) for process in self.directory.processes() for bell in (FRONT, BACK)
-        )
+        for process in self.directory.processes():
+            for bell in (FRONT, BACK):
+                self._ring_later((process, bell, EVERYONE))
 
-    def _is_due(self, ticket: Ticket) -> bool:
-        """Read without the lock, where a bell does not say who it rang for."""
-        opening = self.table.opening
-        roster = opening and opening.roster
+    def _due(self, tickets: list[Ticket]) -> list[Ticket]:
+        """Those that should look again, where a bell does not say who it rang for."""
+
+        def pick(roster: Roster, _: None) -> list[Ticket]:
+            return [t for t in tickets if not roster.holds(t.slot, t.id) or roster.was_rung(t.slot)]
+
         try:
-            return not roster or not roster.holds(ticket.slot, ticket.id) or roster.was_rung(ticket.slot)
-        except ValueError:
-            return True
+            return self.table.run(pick, None, PATIENTLY)
+        except (Busy, SetupError):
+            return tickets
+        finally:
+            self._pass_on_news()
 
     def lifelines(self, ticket: Ticket) -> list[int]:
         assert self.presence and self.markers

@@ -12,6 +12,7 @@ import fcntl
 import os
 import re
 import select
+import selectors
 import stat
 import struct
 import sys
@@ -24,6 +25,9 @@ from io import FileIO
 from .._errors import SetupError
 
 assert sys.platform != "win32"
+
+if sys.platform != "linux":
+    import psutil
 
 LINUX = sys.platform == "linux"
 CAN_SHRINK = True
@@ -100,8 +104,6 @@ def _filesystems() -> dict[str, str]:
             os.fsdecode(_ESCAPE.sub(lambda m: bytes([int(m[1], 8)]), row[1])): row[2].decode() for row in rows
         }
     else:
-        import psutil
-
         return {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
 
 
@@ -225,9 +227,7 @@ def _sleep(bell: int, lifelines: Iterable[int], seconds: float) -> Collection[in
         for fd in (bell, *lifelines):  # a lifeline is never readable, but reports an error when it ends
             poll.register(fd, select.POLLIN)
         return dict(poll.poll(seconds * 1000))
-    import selectors  # some builds for macOS have no poll
-
-    with selectors.DefaultSelector() as selector:
+    with selectors.DefaultSelector() as selector:  # some builds for macOS have no poll
         selector.register(bell, selectors.EVENT_READ)
         return [bell] if selector.select(seconds) else []
 

@@ -10,7 +10,7 @@ import itertools
 import os
 import time
 from _thread import RLock
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from .._identity import birth
@@ -29,13 +29,14 @@ _MOST_WATCHED = 48
 
 
 class Presence:
-    def __init__(self, directory: Directory, is_due: Callable[[Ticket], bool]) -> None:
+    def __init__(self, directory: Directory, due: Callable[[list[Ticket]], list[Ticket]]) -> None:
         self.directory = directory
-        self.is_due = is_due
+        self.due = due
         self.process = int.from_bytes(os.urandom(8))
         self.owner = (self.process, os.getpid(), birth())
         self.lifeline = system.open_lifeline(directory.lifeline(self.process), directory.access)
         self.closed = False
+        self.listening = False  # at the front bell
         self.bells: dict[int, system.Bell] = {}
         self.using_bells = RLock()  # so that none is closed while another thread rings it
         self.front: dict[int, Ticket] = {}  # at most one, claimed with setdefault
@@ -74,18 +75,20 @@ class Presence:
     def dismiss(self, ticket: Ticket) -> None:
         if self.front.get(0) is ticket:
             self.front.pop(0, None)
-            if self.closed:
-                self._close_bell(FRONT)
         elif self.back.pop(ticket.id, None) and not self.back:
             self._ring(BACK, _NOBODY)  # lets the listener go
 
     def listen(self, ticket: Ticket, seconds: float) -> bool:
-        if self.front.get(0) is not ticket or FRONT not in self.bells:
+        if self.front.get(0) is not ticket:
             return False
-        if not self.closed:
-            self.bells[FRONT].wait(ticket.private, min(seconds, system.RECHECK))
-        if self.closed:
-            self.dismiss(ticket)
+        try:
+            self.listening = True  # before the check, so that `close` sees it or this sees `closed`
+            if not self.closed:
+                self.bells[FRONT].wait(ticket.private, min(seconds, system.RECHECK))
+        finally:
+            self.listening = False
+            if self.closed:
+                self._close_bell(FRONT)
         return True
 
     def wake(self, process: int, bell: int, job: int) -> None:
@@ -134,20 +137,15 @@ class Presence:
             rung, dead = [EVERYONE], []
         for path in dead:
             followed.pop(path, None)
-        if rung is None or dead or EVERYONE in rung:
-            everyone = rung is not None and EVERYONE in rung
-            self._wake_all(
-                [
-                    ticket
-                    for ticket in list(self.back.values())
-                    if everyone or not ticket.private.keys().isdisjoint(dead) or self.is_due(ticket)
-                ]
-            )
+        if rung is None:
+            self._wake_all(self.due(list(self.back.values())))
         else:
-            self._wake_all([self.back.get(job) for job in rung])
+            self._wake_all(list(self.back.values()) if EVERYONE in rung else map(self.back.get, rung))
+        if dead:
+            self._wake_all([t for t in list(self.back.values()) if not t.private.keys().isdisjoint(dead)])
         return True
 
-    def _wake_all(self, tickets: list[Ticket | None]) -> None:
+    def _wake_all(self, tickets: Iterable[Ticket | None]) -> None:
         for ticket in tickets:
             if ticket and ticket.wake:
                 ticket.wake()
@@ -163,10 +161,11 @@ class Presence:
         lifeline, self.lifeline = self.lifeline, -1
         system.close(lifeline)
         for number, in_use in (
-            (FRONT, bool(self.front)),
+            (FRONT, self.listening),
             (BACK, bool(self.back) or self.listener.claim.locked()),
         ):
             with suppress(OSError):
                 self._ring(number, EVERYONE) if in_use else self._close_bell(number)
+        self._wake_all(list(self.front.values()))
         if remove_files:
             self.directory.remove_files(self.process)

@@ -9,11 +9,13 @@ A wake-up only ever means "look again": the roster decides.
 from __future__ import annotations
 
 import math
+import sys
 import time
+from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import dropwhile, takewhile
+from itertools import dropwhile, islice, takewhile
 from typing import cast
 
 from .. import _deadlock
@@ -29,28 +31,42 @@ from .table import BRIEFLY, PATIENTLY, Busy
 # What a look can find.
 _TURN, _BEHIND, _MARKED, _CANCELLED, _REFUSED = range(5)
 
+_COUNTED = 100  # of the jobs ahead, for a message: a crowd that times out must not take quadratic time
+
 _NO_KEY = Key("(a wait)")
+
+
+def _door(ticket: Ticket) -> object:
+    return ticket.key.digest, sys.modules["asyncio"]._get_running_loop()
 
 
 class Queues(Member):
     def __init__(self, directory: str | None) -> None:
         super().__init__(directory)
+        # Tasks that found the table lock busy, by key and loop. They join in the order in which they called.
+        self.at_the_door: dict[object, OrderedDict[Ticket, None]] = {}
         self.leaver = Duty("leaver", lambda: self.unfinished, self._keep_leaving, daemon=True)
 
     # Joining and looking
 
     def advance(self, ticket: Ticket) -> float | None:
         self.tickets.add(ticket)
+        if self.at_the_door and ticket.on_loop and not ticket.id and not self._is_next_in(ticket):
+            return math.inf
         try:
             self._notice_wipe(thorough=ticket.wake is not None and not ticket.behind)
             if self.unfinished:
                 self._finish_leaving()
             found = self.table.run(self._watch if ticket.target else self._look, ticket, BRIEFLY)
         except Busy:
+            if ticket.on_loop and not ticket.id:
+                self.at_the_door.setdefault(_door(ticket), OrderedDict())[ticket] = None
             return 0.005
         finally:
             if self.dead or self.rings:
                 self._pass_on_news()
+        if self.at_the_door:
+            self._clear_the_door(ticket)
         if found == _TURN:
             if ticket.wake and self.presence:
                 self.presence.dismiss(ticket)
@@ -70,12 +86,28 @@ class Queues(Member):
                 return 0.0002 if waited < 0.1 else 0.05
         raise queue_full(ticket, self.obstacle(ticket))
 
+    def _is_next_in(self, ticket: Ticket) -> bool:
+        if not (line := self.at_the_door.get(_door(ticket))):
+            return True
+        line[ticket] = None
+        return next(iter(line)) is ticket
+
+    def _clear_the_door(self, ticket: Ticket) -> None:
+        for door, line in self.at_the_door.copy().items():
+            if ticket in line:
+                del line[ticket]
+                if not line:
+                    del self.at_the_door[door]
+                elif wake := next(iter(line)).wake:
+                    wake()
+
     def _look(self, roster: Roster, ticket: Ticket) -> int:
         presence = self.presence or self._arrive(roster)
         slot = ticket.slot
         if slot and self._has(roster, ticket):
-            if roster.is_cancelled(slot):
-                return _CANCELLED
+            for held in (ticket, *ticket.earlier):
+                if roster.holds(held.slot, held.id) and roster.is_cancelled(held.slot):
+                    return _CANCELLED
             previous = roster.previous(slot)
         else:
             key = ticket.key
@@ -86,9 +118,6 @@ class Queues(Member):
             texts = (key.label, ticket.function, ticket.thread.encode("utf-8", "replace"))
             previous = self._add(roster, ticket, key.digest, texts, presence)
             slot = ticket.slot
-        for earlier in ticket.earlier:
-            if self._has(roster, earlier) and roster.is_cancelled(earlier.slot):
-                return _CANCELLED
         if previous and self._is_behind(roster, ticket, previous, presence):
             return _BEHIND
         assert self.markers
@@ -182,6 +211,8 @@ class Queues(Member):
             return
         if ticket.wake and self.presence:
             self.presence.dismiss(ticket)
+        if self.at_the_door:
+            self._clear_the_door(ticket)
         try:
             if self.markers:
                 self.markers.release(ticket)
@@ -190,7 +221,7 @@ class Queues(Member):
         except Busy:
             self._leave_later(ticket)
         except SetupError:
-            self._withdraw()
+            self._withdraw() if self._is_only(ticket) else self._leave_later(ticket)
         if self.rings:
             self._pass_on_news(ticket)
         self.tickets.discard(ticket)
@@ -198,8 +229,8 @@ class Queues(Member):
     def _remove(self, roster: Roster, ticket: Ticket) -> None:
         if roster.holds(ticket.slot, ticket.id):
             for slot in roster.remove(ticket.slot):
-                self.rings.append(roster.ring(slot))
-            if roster.is_empty():
+                self._ring_later(roster.ring(slot))
+            if roster.is_empty() and not self.unfinished:
                 self.table.shrink(roster)
         else:
             # Either an interrupt came between the removal and the ring, or the entry was damaged.
@@ -212,23 +243,27 @@ class Queues(Member):
             self.leaver.call()
 
     def _keep_leaving(self) -> None:
-        with suppress(Busy):
+        try:
             self._finish_leaving(PATIENTLY)
+        except Busy:
+            pass
+        except SetupError:  # out of descriptors, say
+            if self.tickets:
+                time.sleep(0.05)
+            else:
+                self.unfinished.clear()
+                self._withdraw()
 
     def _finish_leaving(self, patience: float = BRIEFLY) -> None:
         def remove_all(roster: Roster, _: None) -> None:
             for ticket in list(self.unfinished):
                 self._remove(roster, ticket)
                 self.unfinished.discard(ticket)
-                if self.table.opening and self.table.opening.roster is not roster:
-                    raise Busy
 
         try:
             self.table.run(remove_all, None, patience)
-        except SetupError:
-            self.unfinished.clear()
-            self._withdraw()
-        self._pass_on_news()
+        finally:
+            self._pass_on_news()
 
     # Deadlocks
 
@@ -272,7 +307,8 @@ class Queues(Member):
             if holder and (not own or roster.is_last(own)):
                 return Obstacle(roster.read(holder), max(0, roster.length(key) - 1 - bool(own)))
             if holder:
-                return Obstacle(roster.read(holder), sum(1 for _ in queue))
+                others = sum(1 for _ in islice(queue, _COUNTED))
+                return Obstacle(roster.read(holder), others, exact=others < _COUNTED)
             if self.markers and self.markers.is_taken(key):
                 return Obstacle(None, note=f"a job from before {self.directory.path} was wiped still runs")
             return Obstacle(None)

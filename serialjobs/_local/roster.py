@@ -77,7 +77,7 @@ def decode(cell: bytes, slot: int) -> Record:
 class Roster:
     """A view of the mapped file. Only the holder of the table lock may change anything through it."""
 
-    def __init__(self, memory: mmap.mmap) -> None:
+    def __init__(self, memory: mmap.mmap | bytearray) -> None:
         self.size = len(memory)
         self.capacity = self.size // CELL_BYTES - 1
         self._bytes = memoryview(memory)[: (self.capacity + 1) * CELL_BYTES]
@@ -318,9 +318,6 @@ class Roster:
 
     def holds(self, slot: int, job: int) -> bool:
         return 0 < slot <= self.capacity * _CELL and self._words[slot + _ID] == job
-
-    def id(self, slot: int) -> int:
-        return self._words[slot + _ID]
 
     def process(self, slot: int) -> int:
         return self._words[slot + _PROCESS]

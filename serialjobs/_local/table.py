@@ -220,16 +220,16 @@ class Table:
         return roster
 
     def peek(self, action: Callable[[Roster], T], default: T) -> T:
-        """Read without the lock, for when a paused process has it."""
-        opening = self.opening
+        """Read a copy taken without the lock, for when a paused process has it."""
         try:
-            if opening and os.fstat(opening.fd).st_size >= _SMALL:
-                with FileIO(opening.path, "r+") as file:
-                    return action(Roster(mmap.mmap(file.fileno(), 0)))
+            with FileIO(self.directory.roster) as file:
+                file.seek(8)  # past the byte that Windows locks
+                data = bytearray(8) + file.readall()
         except OSError as error:
             if error.errno is None:
                 raise
-        return default
+            return default
+        return action(Roster(data)) if len(data) >= _SMALL else default
 
     def close(self, inherited: bool) -> None:
         opening, self.opening = self.opening, None
