@@ -8,5 +8,6 @@ line       one key's jobs in this process, and the first one's place at the serv
 sentry     the thread that wakes a waiting job when the server speaks
 bulletin   showing other hosts what no lock tells: further waiters, and who waits for whom
 survey     the server's queues and this process's lines as one: listings, obstacles, deadlocks
-backend    the interface that the rest of serialjobs calls
+turns      a ticket's way: joining, waiting, holding and leaving
+backend    the rest of the interface that serialjobs calls: deadlock notices, and steering jobs
 """

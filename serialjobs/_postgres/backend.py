@@ -2,45 +2,30 @@
 
 from __future__ import annotations
 
-import math
 import os
 import socket
-import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from .._errors import DeadlockError, QueueFull, SerialJobsError, SetupError, TurnLost
-from .._messages import cancelled, log, name_key, queue_full
-from .._model import MAX_JOBS, Key, Obstacle, Record, Ref, Ticket, is_inherited
+from .._errors import DeadlockError, SerialJobsError, SetupError, TurnLost
+from .._model import Key, Record, Ref, Ticket, is_inherited
 from . import board
-from .bulletin import Bulletin
 from .connect import APPLICATION
-from .line import Lines, Place
-from .pool import Pool, is_reentered
-from .sentry import Sentry
-from .session import Broken, Rows, drop_inherited
-from .survey import Survey
+from .line import Place
+from .session import drop_inherited
+from .turns import Turns
 
 _DEADLOCKS = Key("\0deadlocks")  # under its gate, one process at a time looks for a cycle
-_UNWATCHED = 0.05  # seconds between two looks, where the sentry cannot work
 
 
-class PostgresBackend:
+class PostgresBackend(Turns):
     remote = True
 
     def __init__(self, url: str) -> None:
+        super().__init__(url)
         self.pid = os.getpid()
         self.host: str | None = socket.gethostname()
-        self.tickets: set[Ticket] = set()
-        self.pool = Pool(url)
-        self.lines = Lines(self.pool)
-        self.sentry = Sentry()
-        self.bulletin = Bulletin(self.lines)
-        self.survey = Survey(self.lines)
-
-    def location(self) -> str:
-        return self.pool.server.location()
 
     def close(self) -> None:
         if is_inherited(self):
@@ -49,139 +34,10 @@ class PostgresBackend:
             self.bulletin.publish()
             self.pool.close_idle()
 
-    # Joining and waiting
-
-    def advance(self, ticket: Ticket) -> float | None:
-        if ticket.private is None:
-            place = Place(ticket, self.lines)
-            ticket.private = ticket.private or place  # a signal handler may have come first
-        place = ticket.private
-        if is_reentered(place.using):
-            return math.inf
-        on_loop = ticket.on_loop and sys.modules["asyncio"]._get_running_loop()
-        if on_loop and ticket.id:
-            return 0.0
-        with place.using:
-            if ticket.leaving:  # its task was cancelled meanwhile
-                return math.inf
-            if not ticket.id:
-                self._enrol(place)
-            if on_loop:
-                return 0.0  # it has its place in this process; the rest is for a worker thread
-            if ticket.started_at:
-                return None
-            if ticket.target and self.lines.is_ours(ticket.target.id):
-                ticket.behind = True
-                return math.inf if ticket.target.id in self.lines.places else None
-            if place.admitted:
-                self._look(place)
-            elif not (place.locked or place.cancelled):
-                self._admit(place)
-            if ticket.earlier:
-                self._check_earlier(place)
-            if place.cancelled:
-                raise cancelled(ticket, self.obstacle(ticket))
-            if not (place.locked and self.lines.start(place)):
-                return self._sleep(place)
-            ticket.started_at = time.time()
-        self._line_moved(place)
-        return None
-
-    def _enrol(self, place: Place) -> None:
-        ticket = place.ticket
-        if len(self.tickets) >= MAX_JOBS:
-            raise QueueFull(f"no room for a job on {name_key(ticket)}: {MAX_JOBS:,} jobs are live already")
-        self.tickets.add(ticket)
-        self.lines.enrol(place)
-        for earlier in ticket.earlier:
-            earlier.private.follower = place
-
-    def _admit(self, place: Place) -> None:
-        ticket, limit = place.ticket, place.ticket.max_waiting
-        if ticket.target:
-            self._require_listed(ticket.target)
-        if is_first := self.lines.first(place.line) is place:
-            place.try_lock()
-            if place.locked and not place.line.holder:
-                return
-
-        def join() -> None:
-            if is_first and not place.locked:
-                place.stand()
-                place.unconfirmed = True
-            elif not is_first:
-                place.line.counted = True
-            place.admitted = ticket.behind = True
-
-        def join_if_room() -> None:
-            assert limit is not None
-            obstacle = self.survey.obstacle(place)
-            if not limit or obstacle.others >= limit:
-                self.lines.step_out(place)  # before anybody else counts it
-                raise queue_full(ticket, obstacle)
-            join()
-            if is_first:
-                place.confirm()
-            else:
-                self.bulletin.publish()
-
-        if limit is None:
-            join()
-        elif limit:
-            self.pool.exclusively(board.gate_lock(ticket.key.digest), join_if_room)
-        else:
-            join_if_room()
-        if not is_first:
-            self.bulletin.publish_soon()
-            self._look(place)
-
-    def _look(self, place: Place) -> None:
-        ticket = place.ticket
-        if place.failure:
-            raise SetupError(place.failure)
-        if place.standing or place.locked:
-            place.hear()
-            if not (ticket.blocking or ticket.on_loop):  # `submit` returns only with its place taken
-                with suppress(SetupError):  # no second session to be had
-                    place.confirm()
-            return
-        try:
-            place.step_forward()
-        except SetupError as error:
-            place.lease.discard()
-            if place.line.holder:  # whose session may do, once it has left
-                return
-            for other in self.lines.members(ticket.key.digest):  # each would take as long to find the same
-                if other.admitted and other is not place and not ticket.target:
-                    other.failure = str(error)
-                    other.wake()
-            raise
-
-    def _check_earlier(self, place: Place) -> None:
-        for earlier in place.ticket.earlier:
-            self._ask_holder(earlier.private)
-            if earlier.lost:
-                raise self.pool.server.failure(
-                    f"the connection for {name_key(earlier)} ended during the wait"
-                )
-            if earlier.private.cancelled:
-                place.cancelled = True
-
-    def _sleep(self, place: Place) -> float:
-        leases = [place.lease, *(earlier.private.lease for earlier in place.ticket.earlier)]
-        sockets = [session.socket for lease in leases if (session := lease.session)]
-        return math.inf if not sockets or self.sentry.watch(place, sockets) else _UNWATCHED
-
-    def _line_moved(self, place: Place) -> None:
-        """The place has started or left."""
-        self.sentry.forget(place)
-        if place.line.counted:
-            self.bulletin.publish_soon()
-        if place.line.waiting and (first := self.lines.first(place.line)):
-            first.wake()
-
     def listen(self, ticket: Ticket, seconds: float) -> bool:
         return False
+
+    # Deadlocks
 
     def announce(self, notices: list[Ticket], holders: Sequence[Ref], target: Ref) -> bool:
         notice = Ticket(self, _DEADLOCKS, b"", "")
@@ -189,7 +45,7 @@ class PostgresBackend:
         if self.lines.is_ours(target.id):  # alive for as long as the notice stands, at the server or not
             target = target._replace(slot=0)
 
-        def announce() -> None:
+        def check_and_publish() -> None:
             try:
                 self.survey.check_for_deadlock(holders, target)
             except DeadlockError:
@@ -198,62 +54,20 @@ class PostgresBackend:
             self.bulletin.waits[notice] = (holders, target)
             self.bulletin.publish()
 
-        self.pool.exclusively(board.gate_lock(_DEADLOCKS.digest), announce)
+        self.pool.exclusively(board.gate_lock(_DEADLOCKS.digest), check_and_publish)
         return True
-
-    # Leaving
 
     def leave(self, ticket: Ticket) -> None:
         if ticket.key is _DEADLOCKS:
             self.bulletin.waits.pop(ticket, None)
             with suppress(SetupError):
                 self.bulletin.publish()
-        place: Place | None = ticket.private
-        if place is None:
-            return
-        if is_reentered(place.using):  # the interrupted code may be in the middle of a statement
-            place.severed = True
-            self.lines.step_out(place)
-            if session := place.lease.session:
-                session.sever()
-        else:
-            with place.using:
-                self._release(place)
-        self.lines.remove(place)
-        self._line_moved(place)
-        if ticket.id in self.lines.lines:
-            for watch in self.lines.members(ticket.id):
-                watch.wake()
-        self.tickets.discard(ticket)
-
-    def _release(self, place: Place) -> None:
-        self.lines.step_out(place)
-        if place.line.waiting:
-            self.lines.send_first(place.line)  # or other hosts would see the key free in between
-        if place.ticket.lost:
-            place.lease.discard()
-        elif error := place.lease.give_back():
-            self._lose(place, error)
-
-    def _lose(self, place: Place, error: Broken) -> None:
-        ticket = place.ticket
-        if ticket.started_at and not (ticket.target or ticket.lost or place.severed):
-            ticket.lost = (
-                f"job {ticket.id} lost its turn on {name_key(ticket)}, so another job may have run "
-                f"beside it: the connection to {self.location()} ended ({error})"
-            )
-            log.warning("%s", ticket.lost)
+        super().leave(ticket)
 
     # Looking on, and steering
 
     def jobs(self, key: Key | None) -> list[Record]:
         return self.survey.jobs(key)
-
-    def obstacle(self, ticket: Ticket) -> Obstacle:
-        try:
-            return self.survey.obstacle(ticket.private)
-        except SetupError as error:
-            return Obstacle(None, note=str(error))
 
     def refresh(self, ticket: Ticket) -> Record:
         place: Place = ticket.private
@@ -309,30 +123,8 @@ class PostgresBackend:
                     raise TurnLost(ticket.lost)
         raise SerialJobsError(f"job {job.id} has a fencing_token only while it runs")
 
-    def _ask_holder(self, place: Place, statement: str | None = None) -> Rows:
-        """Take in the news for a job that has the turn, and run the statement on its session."""
-        rows: Rows = []
-        if not place.ticket.started_at or is_reentered(place.using):
-            return rows
-        with place.using:
-            if (session := place.lease.session) and not place.ticket.lost:
-                try:
-                    if statement:
-                        rows = session.ask(place.label() + statement)
-                    session.check()
-                except Broken as error:
-                    self._lose(place, error)
-                place.is_cancelled()
-        return rows
-
     def _own(self, job: Ref, action: str) -> Place | None:
         """None if the job is over."""
         if not self.lines.is_ours(job.id) and self.pool.ask(board.session_of(job.id)):
             raise SerialJobsError(f"on PostgreSQL, only its own process can {action} job {job.id}")
         return self.lines.places.get(job.id)
-
-    def _require_listed(self, job: Ref) -> None:
-        if job.slot != board.ON_SERVER and not self.pool.ask(board.session_of(job.id)):
-            raise SerialJobsError(
-                f"job {job.id} is over, or waits inside its own process, where no other can reach it"
-            )

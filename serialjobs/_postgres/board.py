@@ -27,12 +27,14 @@ _LABEL = re.compile(rb"/\*serialjobs (job|page)1 ([\w+/=]+)\n\*/")
 
 ON_SERVER = 1  # a Ref's slot once its job has a session; before that, only its own process knows it
 
+# The two views are read one after the other, so a new session may be only in the second.
 SURVEY = f"""
-select a.pid, a.query, extract(epoch from a.state_change),
+select pid, a.query, extract(epoch from a.state_change),
        l.objsubid, l.classid, l.objid, l.granted, extract(epoch from l.waitstart)
 from pg_stat_activity a
-left join pg_locks l on l.pid = a.pid and l.locktype = 'advisory' and l.mode = 'ExclusiveLock'
-where a.application_name = '{APPLICATION}' and a.datname = current_database()
+full join (select * from pg_locks where locktype = 'advisory' and mode = 'ExclusiveLock') l using (pid)
+where (a.application_name = '{APPLICATION}' or a.pid is null)
+and coalesce(l.database, a.datid) = (select oid from pg_database where datname = current_database())
 """
 
 

@@ -12,6 +12,7 @@ import os
 import threading
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import suppress
 
 from .._errors import SetupError
@@ -19,7 +20,9 @@ from .._identity import birth
 from .._model import Record, Ticket
 from . import board
 from .pool import Lease, Pool, is_reentered
-from .session import Broken, Interrupted, Session
+from .session import Broken, Interrupted, Rows, Session
+
+_CONFIRM_WITHIN = 5.0  # seconds
 
 
 class Line:
@@ -35,7 +38,7 @@ class Place:
     line = Line()  # until it is enrolled, one that stays empty
     admitted = False  # it has found the key taken, and may wait
     standing = False  # its session has asked to wait at the server
-    unconfirmed = False  # it went there as it joined, and has not been seen there yet
+    unconfirmed = False  # and has not been seen waiting there yet
     locked = False  # the server has granted the lock
     severed = False
     cancelled = False
@@ -82,7 +85,7 @@ class Place:
             self._session().send(self._request(""))
         except Broken as error:
             raise self._ended(error) from None
-        self.standing = True
+        self.standing = self.unconfirmed = True
 
     def step_forward(self) -> None:
         """Go to the server, if it is this place's time to."""
@@ -91,12 +94,11 @@ class Place:
             if not self.locked:
                 self.stand()
 
-    def confirm(self) -> None:
+    def confirm(self, ask: Callable[[str], Rows]) -> None:
         """Return once the server has acted on `stand`, so that whoever joins later is behind."""
-        session = self._session()
-        seen = f"select from pg_locks where pid = {session.pid} and not granted"
-        while self.unconfirmed and not (self.locked or self.cancelled):
-            self.unconfirmed = not self.lines.pool.ask(seen)
+        deadline = time.monotonic() + _CONFIRM_WITHIN
+        while self.unconfirmed and not (self.locked or self.cancelled) and time.monotonic() < deadline:
+            self.unconfirmed = ask(f"select pg_blocking_pids({self._session().pid})") == [[b"{}"]]
             self.hear()
 
     def hear(self) -> None:
@@ -105,14 +107,17 @@ class Place:
         try:
             session.check()
             try:
-                self.locked = self.locked or session.receive() is not None
+                rows = None if self.locked else session.receive()
             except Interrupted:
-                session.ask("select")  # brings the notification that tells which job was meant
-                if not self.is_cancelled():
-                    self.stand()
+                rows = session.ask("select")  # brings the notification that tells which job was meant
         except Broken as error:
             raise self._ended(error) from None
-        self.is_cancelled()
+        if self.is_cancelled() or rows is None:
+            return
+        if rows and rows[0]:  # only the request's own answer has a column
+            self.locked = True
+        else:
+            self.stand()
 
     def is_cancelled(self) -> bool:
         if (session := self.lease.session) and b"%d" % self.ticket.id in session.cancelled:
@@ -182,12 +187,15 @@ class Lines:
         with self.lock:
             place.line.waiting.pop(place, None)
 
-    def send_first(self, line: Line) -> None:
-        """Take the first waiting job to the server now, since its own caller may be slow to wake."""
-        if (first := self.first(line)) and not is_reentered(first.using):
-            with first.using, suppress(SetupError):  # its caller will find the same
-                if not first.ticket.leaving:
-                    first.step_forward()
+    def bring_up_successor(self, place: Place) -> None:
+        """Before a place leaves. Otherwise other hosts could see an empty queue between two of our jobs."""
+        if (first := self.first(place.line)) and not is_reentered(first.using):
+            with first.using:
+                with suppress(SetupError, Broken):  # whoever owns that session will find the same
+                    if not first.ticket.leaving:
+                        first.step_forward()
+                        if place.locked and not place.ticket.lost and (session := place.lease.session):
+                            first.confirm(lambda statement: session.ask(place.label() + statement))
                 if first.ticket.leaving:  # a signal handler withdrew it in the meantime
                     first.lease.give_back()
 

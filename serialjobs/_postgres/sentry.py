@@ -28,7 +28,8 @@ class Sentry:
         return self.able
 
     def forget(self, place: Place) -> None:
-        if self.watched.pop(place, None):
+        # The second clause is for a repeat, after an interrupt between these two lines.
+        if self.watched.pop(place, None) or (place.admitted and place.ticket.leaving):
             self._ring()
 
     def _ring(self) -> None:

@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 PASSWORD = "s3cret-for-tests"
@@ -29,7 +30,7 @@ class Server:
     def __init__(self, host="127.0.0.1", prefix=()):
         self.home = Path(tempfile.mkdtemp(prefix="serialjobs-postgres-"))
         self.host, self.port, self.prefix = host, free_port(), list(prefix)
-        self.url = f"postgresql://jobs:{PASSWORD}@{host}:{self.port}/postgres"
+        self.url = self.url_for("jobs")
         (self.home / "password").write_text(PASSWORD)
         if os.geteuid() == 0:  # the server refuses to run as root
             shutil.chown(self.home, "nobody")
@@ -40,6 +41,9 @@ class Server:
         with open(self.home / "data" / "pg_hba.conf", "a") as access:
             access.write("host all all samenet scram-sha-256\n")
         self.start()
+
+    def url_for(self, role, database="postgres"):
+        return f"postgresql://{role}:{PASSWORD}@{self.host}:{self.port}/{database}"
 
     def _run(self, program, *args):
         command = [*self.prefix, _binaries() / program, "-D", self.home / "data", *args]
@@ -58,6 +62,36 @@ class Server:
         with psycopg.connect(self.url, autocommit=True) as connection:
             cursor = connection.execute(statement, args or None)
             return cursor.fetchall() if cursor.description else None
+
+    @contextmanager
+    def role(self, name, *alterations):
+        """Gives the URL for a new role with no privileges."""
+        self.sql(f"create role {name} login password '{PASSWORD}'")
+        try:
+            for alteration in alterations:
+                self.sql(f"alter role {name} {alteration}")
+            yield self.url_for(name)
+        finally:
+            self.sql("select pg_terminate_backend(pid, 60000) from pg_stat_activity where usename = %s", name)
+            self.sql(f"drop role {name}")
+
+    def sessions(self):
+        """The pids of serialjobs' connections."""
+        return {
+            pid
+            for (pid,) in self.sql("select pid from pg_stat_activity where application_name = 'serialjobs'")
+        }
+
+    def lockers(self, granted=True):
+        """The pids of the sessions that hold a key, or that wait for one."""
+        keys = "select pid from pg_locks where locktype = 'advisory' and objsubid = 1 and granted = %s"
+        return [pid for (pid,) in self.sql(keys, granted)]
+
+    def terminate(self, *pids):
+        assert pids
+        self.sql("select pg_terminate_backend(pid) from unnest(%s::int[]) as pid", list(pids))
+        while self.sessions() & set(pids):
+            pass
 
     def close(self):
         if (self.home / "data" / "postmaster.pid").exists():
