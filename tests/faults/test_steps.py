@@ -36,7 +36,7 @@ def test_they_do_so_on_plain_posix_too_where_the_roster_is_the_only_guard(strike
 
 
 def test_an_interrupt_at_any_step_gives_the_place_up(strike):
-    strike("interrupt", one_in=6, always=["_submit.py", "from claim", "from finish", "from block"])
+    strike("interrupt", one_in=6, always=["_submit.py", "from fail", "from finish", "from block"])
 
 
 def test_a_child_forked_by_another_thread_at_any_step_disturbs_nothing(strike):
@@ -56,4 +56,4 @@ def test_a_handler_or_finaliser_can_submit_and_use_another_key_at_any_step(strik
 
 
 def test_a_handler_that_calls_for_the_same_key_at_any_step_runs_alone_or_is_told_of_the_deadlock(strike):
-    strike("call_the_same_key", one_in=23, always=["from join", "from withdraw"])
+    strike("call_the_same_key", one_in=23, always=["from join", "from withdraw", "from fail"])

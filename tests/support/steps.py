@@ -41,11 +41,15 @@ from .puppets import PROMPTLY, Puppet, hear, promptly, say
 STEPS = os.environ.get("STEPS", "sample")
 assert STEPS in ("sample", "distinct", "all")
 
+# Only this release runs signal handlers between a lock's `__enter__` and the block.
+INTERRUPTS_ENTER = sys.version_info[:2] == (3, 14)
+
 # Stories in which the victim has a job of its own, and what it ends with if nothing goes wrong.
 QUEUES = {
     "waits": None,
     "finds the key free": None,
     "is cancelled": JobCancelled,
+    "will not wait": WaitTimeout,
     "times out": WaitTimeout,
     "outlives the holder": None,
     "has two keys": None,
@@ -130,7 +134,7 @@ class Victim:
 
     def act(self):
         keys = ("j", "k") if self.story == "has two keys" else ("k",)
-        guard = serialized(*keys, timeout=0.005 if self.story == "times out" else None)
+        guard = serialized(*keys, timeout={"will not wait": 0, "times out": 0.005}.get(self.story))
         plain = guard(lambda: self.body())
 
         @guard
@@ -191,7 +195,7 @@ class Victim:
             event, frame = f"calling {frame.f_code.co_name}", frame.f_back
         elif event == "call":
             event = f"call from {frame.f_back and frame.f_back.f_code.co_name}"
-        elif event == "c_return":
+        elif event == "c_return" and (argument.__name__ != "__enter__" or INTERRUPTS_ENTER):
             event = f"after {argument.__name__}"
         elif event != "line":
             return self.observe
@@ -343,7 +347,7 @@ class Stage:
         if story == "is cancelled":
             for job in [job for job in active_jobs("k") if job.pid == actor.pid][:1]:
                 job.cancel()
-        if story == "times out":
+        if QUEUES.get(story) is WaitTimeout:
             promptly(lambda: actor.has_spoken() or os.path.exists(self.path + ".struck"), "the timeout")
         victim.may_go_on.open()
         actor.settle()
