@@ -6,11 +6,11 @@ import atexit
 import os
 import sys
 import threading
-from _thread import RLock
 from typing import Any
 
 from ._errors import SetupError
 from ._local.backend import LocalBackend
+from ._locks import ThreadLock
 from ._model import Backend, is_inherited
 
 DIR, URL = "SERIALJOBS_DIR", "SERIALJOBS_URL"
@@ -21,7 +21,7 @@ _environ: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]
 _DIR, _URL = os.environ.encodekey(DIR), os.environ.encodekey(URL)
 _user = getattr(os, "geteuid", int)
 
-_lock = RLock()
+_lock = ThreadLock()
 _chosen: tuple[tuple[object, ...], Backend | None] = ((), None)
 
 
@@ -121,7 +121,7 @@ def _adopt_parents_settings() -> None:
 
 def _forget_parent() -> None:
     global _lock
-    _lock = RLock()
+    _lock = ThreadLock()
     _release()
 
 

@@ -14,6 +14,7 @@ from typing import Any, ParamSpec, TypeVar
 from ._backlog import backlog, is_exiting
 from ._errors import DeadlockError, JobCancelled, TurnLost, WaitTimeout
 from ._job import Job
+from ._locks import yielding_lock
 from ._messages import log, name_key
 from ._model import is_inherited
 from ._spec import Spec
@@ -102,7 +103,7 @@ class _Submission:
         self.call: _Call | None = call  # None once it is claimed: to run, to fail or to be cancelled
         self.context = copy_context()
         self.future: JobFuture[Any] = JobFuture(self)
-        self.lock = threading.RLock()
+        self.lock = yielding_lock()
         self.wait: Wait | None = None
         self.withdrawn = False
         self.alarm_at = math.inf
@@ -121,11 +122,13 @@ class _Submission:
                     ready = self.step()
             except _REFUSALS as error:
                 ready, failure = False, error
+                self.withdraw_place()
             if ready:
                 self.wake()
         pinned.discard(self.turn)
         if failure is not None:
-            self.fail(failure)
+            self.log_failure(failure)
+            self.finish(self.future.set_exception, failure)
 
     def run_here(self) -> None:
         """For when the process would end without waiting for a worker."""
@@ -224,15 +227,23 @@ class _Submission:
 
     def withdraw(self) -> bool:
         turn, thread, pinned = self.turn, threading.current_thread(), pinned_turns()
-        with self.lock:
-            if self.call is None and not self.withdrawn:
-                return False
-            self.call, self.withdrawn, turn.thread = None, True, thread
-            pinned.add(turn)  # with no call before it, in which a signal handler could wait for this job
-            turn.leave()
+        if self.call is None and not self.withdrawn:
+            return False
+        turn.thread = turn.thread if turn.owner else thread
+        pinned.add(turn)  # from here on, a signal handler must not wait for this job
+        try:
+            with self.lock:
+                if self.call is None and not self.withdrawn:
+                    return False
+                self.withdraw_place()
+        finally:
             pinned.discard(turn)
         self.finish(self.future._announce_cancel)
         return True
+
+    def withdraw_place(self) -> None:
+        self.call, self.withdrawn = None, True
+        self.turn.leave()
 
     def finish(self, resolve: Callable[..., object], *outcome: object) -> None:
         try:

@@ -16,13 +16,13 @@ import selectors
 import stat
 import struct
 import sys
-from _thread import RLock
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from io import FileIO
 
 from .._errors import SetupError
+from .._locks import ThreadLock
 
 assert sys.platform != "win32"
 
@@ -47,7 +47,7 @@ _SAFELY = os.O_NONBLOCK | os.O_NOFOLLOW
 
 # The descriptors that a forked child must not keep. A fork waits while one is opened but not yet listed.
 _owned: set[int] = set()
-_owning = RLock()
+_owning = ThreadLock()
 
 
 def open_owned(path: str, flags: int) -> int:

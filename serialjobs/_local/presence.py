@@ -9,11 +9,11 @@ from __future__ import annotations
 import itertools
 import os
 import time
-from _thread import RLock
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from .._identity import birth
+from .._locks import ThreadLock
 from .._model import Ticket
 from .._workers import LINGER, Duty
 from .directory import Directory
@@ -38,7 +38,7 @@ class Presence:
         self.closed = False
         self.listening = False  # at the front bell
         self.bells: dict[int, system.Bell] = {}
-        self.using_bells = RLock()  # so that none is closed while another thread rings it
+        self.using_bells = ThreadLock()  # so that none is closed while another thread rings it
         self.front: dict[int, Ticket] = {}  # at most one, claimed with setdefault
         self.back: dict[int, Ticket] = {}  # by id
         self.followed: dict[str, int] = {}  # the lifelines that the back bell's waiters depend on, with pids

@@ -8,13 +8,13 @@ import os
 import struct
 import sys
 import time
-from _thread import RLock
 from collections.abc import Callable
 from contextlib import suppress
 from io import FileIO  # unlike `open`, still there for a finaliser at shutdown
 from typing import Any, TypeVar
 
 from .._errors import SetupError
+from .._locks import ThreadLock
 from .._model import MAX_JOBS
 from .directory import Directory
 from .roster import CELL_BYTES, Damaged, Roster
@@ -48,7 +48,7 @@ class Opening:
 
     def __init__(self, directory: Directory) -> None:
         self.path = directory.roster
-        self.mutex: Any = RLock()  # the real one even under gevent: nothing yields while it is held
+        self.mutex: Any = ThreadLock()  # the real one even under gevent: nothing yields while it is held
         self.fd = system.open_roster(self.path, directory.access)
         self.inode = os.fstat(self.fd).st_ino
         self.lock, self.unlock = system.locker(self.fd)
@@ -116,7 +116,7 @@ class Table:
         self.may_reset = may_reset
         self.mended = mended
         self.pid = os.getpid()
-        self.replacing = RLock()
+        self.replacing = ThreadLock()
         self.opening: Opening | None = None
 
     def run(self, action: Callable[[Roster, A], T], argument: A, patience: float) -> T:
