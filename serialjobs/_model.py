@@ -74,6 +74,7 @@ class Ticket:
     __slots__ = (  # noqa: RUF023
         "backend", "key", "function", "thread", "max_waiting", "on_loop", "target", "earlier", "wake",
         "blocking", "users", "leaving", "id", "slot", "queued_at", "started_at", "behind", "lost", "private",
+        "marked_at",
     )  # fmt: skip
 
     def __init__(
@@ -104,6 +105,7 @@ class Ticket:
         self.queued_at = 0.0
         self.started_at: float | None = None
         self.behind = False  # a sibling is known to be in the way
+        self.marked_at = 0.0  # since when an unlisted job has been in the way
         self.lost: str | None = None
         self.private: Any = None
 

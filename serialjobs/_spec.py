@@ -36,6 +36,7 @@ class Spec:
         max_waiting: int | None,
     ) -> None:
         self.function, self.compute, self.timeout, self.max_waiting = function, compute, timeout, max_waiting
+        self.is_async = inspect.iscoroutinefunction(function)
         self.templates = [Template(text, function) for text in templates]
         self.fixed: list[Key] | None = None
         if self.templates and not compute and all(template.fixed for template in self.templates):

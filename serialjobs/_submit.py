@@ -45,6 +45,7 @@ class JobFuture(Future[R]):
 
     def __init__(self, submission: _Submission) -> None:
         super().__init__()
+        self._condition._waiters = []  # type: ignore[attr-defined]  # its deque is a fifth of a waiting job
         self._turn = submission.turn
         self._submission: _Submission | None = submission
 
@@ -270,7 +271,7 @@ def submit(function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Jo
         raise TypeError(
             f"submit needs a function with @serialized(...) on it, and then its arguments; got {function!r}"
         )
-    if inspect.iscoroutinefunction(spec.function) or inspect.iscoroutinefunction(function):
+    if spec.is_async or (function is not spec.wrapper and inspect.iscoroutinefunction(function)):
         raise TypeError(f"{spec.qualname} is async; start it with asyncio.create_task() instead of submit")
     if inspect.ismethod(function):
         args = (function.__self__, *args)  # type: ignore[assignment]

@@ -8,12 +8,16 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
+from weakref import WeakValueDictionary
 
 from ._errors import JobCancelled, WaitTimeout
 from ._messages import describe, duration, log, name_key
 from ._model import Digest, Ref, Ticket, is_inherited
 from ._workers import dispatch
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop, Semaphore
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -27,6 +31,7 @@ _LONGEST_SLEEP = 0.2 if sys.platform == "win32" else LONG_WAIT
 # A roster that is busy for an instant must not make `timeout=0` fail on a free key.
 _GRACE = 0.5
 
+_gates: WeakValueDictionary[int, Semaphore] = WeakValueDictionary()  # by loop, while tasks use them
 _warned: dict[tuple[int, int], object] = {}  # by pid and holder
 _looked_into: dict[Digest, float] = {}  # when a long waiter last asked who holds the key
 
@@ -132,13 +137,21 @@ class Wait:
 
         self.ticket.wake = wake
         remote = self.ticket.backend.remote
-        while (pause := await off_loop(self.step) if remote else self.step()) is not None:
+        while (pause := await self._step_off_loop(loop) if remote else self.step()) is not None:
             timer = loop.call_later(self._until_warning(pause), alarm.set)
             try:
                 await alarm.wait()
             finally:
                 timer.cancel()
             alarm.clear()
+
+    async def _step_off_loop(self, loop: AbstractEventLoop) -> float | None:
+        """A few at a time, or a crowd of tasks would become a crowd of threads. No step waits for a job."""
+        import asyncio
+
+        gate = _gates.setdefault(id(loop), asyncio.Semaphore(16))
+        async with gate:
+            return await off_loop(self.step)
 
     def _until_warning(self, pause: float) -> float:
         return max(0.0, min(pause, self.warn_at - time.monotonic()))

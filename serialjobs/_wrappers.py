@@ -7,7 +7,6 @@ second time on the way out of any exception: one Ctrl-C cannot spoil both.
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +16,7 @@ SPEC = "__serialjobs__"  # the attribute by which `submit` knows a decorated fun
 
 
 def wrap(spec: Spec) -> Callable[..., Any]:
-    wrapper = _async_wrapper(spec) if inspect.iscoroutinefunction(spec.function) else _plain_wrapper(spec)
+    wrapper = _async_wrapper(spec) if spec.is_async else _plain_wrapper(spec)
     spec.wrapper = functools.update_wrapper(wrapper, spec.function)
     setattr(wrapper, SPEC, spec)
     return wrapper

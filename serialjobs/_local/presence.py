@@ -83,7 +83,9 @@ class Presence:
             return False
         try:
             self.listening = True  # before the check, so that `close` sees it or this sees `closed`
-            if not self.closed:
+            if seconds < 0.001:  # a bell's sleep is rounded up to a millisecond
+                time.sleep(seconds)
+            elif not self.closed:
                 self.bells[FRONT].wait(ticket.private, min(seconds, system.RECHECK))
         finally:
             self.listening = False

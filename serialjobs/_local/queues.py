@@ -25,7 +25,7 @@ from .._model import Backend, Digest, Key, Obstacle, Ref, Ticket
 from .._workers import Duty
 from .member import Member
 from .presence import Presence
-from .roster import Roster, edges_of, watches_of
+from .roster import Damaged, Roster, edges_of, watches_of
 from .table import BRIEFLY, PATIENTLY, Busy
 
 # What a look can find.
@@ -50,6 +50,8 @@ class Queues(Member):
     # Joining and looking
 
     def advance(self, ticket: Ticket) -> float | None:
+        if ticket.behind and self._claim(ticket):
+            return None
         self.tickets.add(ticket)
         if self.at_the_door and ticket.on_loop and not ticket.id and not self._is_next_in(ticket):
             return math.inf
@@ -81,9 +83,10 @@ class Queues(Member):
         if found == _MARKED:
             # A dying process drops its marker a moment after its lifeline. Otherwise the holder's entry
             # was wiped, and nothing will tell us when it ends.
-            waited = abs(time.time() - ticket.queued_at)
+            ticket.marked_at = ticket.marked_at or time.monotonic()
+            waited = time.monotonic() - ticket.marked_at
             if waited < 0.1 or ticket.behind or ticket.max_waiting != 0:
-                return 0.0002 if waited < 0.1 else 0.05
+                return min(0.00002 + waited / 4, 0.05)
         raise queue_full(ticket, self.obstacle(ticket))
 
     def _is_next_in(self, ticket: Ticket) -> bool:
@@ -117,16 +120,39 @@ class Queues(Member):
                 roster = self._make_room(roster, ticket)
             texts = (key.label, ticket.function, ticket.thread.encode("utf-8", "replace"))
             previous = self._add(roster, ticket, key.digest, texts, presence)
-            slot = ticket.slot
         if previous and self._is_behind(roster, ticket, previous, presence):
             return _BEHIND
-        assert self.markers
-        if not self.markers.take(ticket):
-            return _MARKED
+        return _TURN if self._start(roster, ticket) else _MARKED
+
+    def _claim(self, ticket: Ticket) -> bool:
+        """Start a woken job without the lock, which its predecessor often has again for its next call.
+
+        Nobody can get ahead of a job that is first. Anything less plain is left to a proper look.
+        """
+        roster = self.table.glance()
+        try:
+            if (
+                roster
+                and (presence := self.presence)
+                and not (ticket.target or ticket.earlier)
+                and self._has(roster, ticket)
+                and roster.is_first(ticket.slot)
+                and not roster.is_cancelled(ticket.slot)
+                and self._start(roster, ticket)
+            ):
+                presence.dismiss(ticket)
+                return True
+        except (Damaged, IndexError, ValueError):  # the links were changing, or the file was closed
+            pass
+        return False
+
+    def _start(self, roster: Roster, ticket: Ticket) -> bool:
+        if not (self.markers and self.markers.take(ticket)):
+            return False
         now = time.time()
-        roster.start(slot, now)
+        roster.start(ticket.slot, now)
         ticket.started_at = now
-        return _TURN
+        return True
 
     def _add(
         self,

@@ -75,7 +75,7 @@ def decode(cell: bytes, slot: int) -> Record:
 
 
 class Roster:
-    """A view of the mapped file. Only the holder of the table lock may change anything through it."""
+    """A view of the mapped file. All changes but an owner's `start` need the table lock."""
 
     def __init__(self, memory: mmap.mmap | bytearray) -> None:
         self.size = len(memory)
@@ -297,6 +297,10 @@ class Roster:
         if not sound:
             raise Damaged
         return previous
+
+    def is_first(self, slot: int) -> bool:
+        """Safe without the lock: the header, read last, shows whether a writer was at work."""
+        return not self.previous(slot) and self._words[_SIZE] == self.size
 
     def is_last(self, slot: int) -> bool:
         return not self._words[slot + _NEXT]

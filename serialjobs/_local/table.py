@@ -219,6 +219,19 @@ class Table:
             self.mended()
         return roster
 
+    def glance(self) -> Roster | None:
+        """The roster without its lock, for a caller whose own entry keeps it from shrinking."""
+        opening = self.opening
+        if opening is None or (roster := opening.roster) is None:
+            return None
+        try:
+            status = os.fstat(opening.fd)
+        except OSError as error:
+            if error.errno is None:
+                raise
+            return None
+        return roster if status.st_nlink and status.st_size == roster.size else None
+
     def peek(self, action: Callable[[Roster], T], default: T) -> T:
         """Read a copy taken without the lock, for when a paused process has it."""
         try:
