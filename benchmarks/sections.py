@@ -28,6 +28,9 @@ def handoff(effort):
         ("SIGKILL to the next start, with a timeout", TIMEOUT, False, True, lower(10)),
     ):
         yield Row.among(case, "ms", _handoffs(EVERYONE, timeout, effort, threads, kill), target)
+    yield Row.among(
+        "SIGKILL, beside the kernel's floor", "ms", _handoffs((OURS, FLOCK), None, effort, kill=True)
+    )
 
 
 def _handoffs(names, timeout, effort, threads=False, kill=False, url=None):

@@ -114,6 +114,28 @@ def test_a_wipe_under_a_running_job_does_not_let_a_second_start(programs, scratc
     waiter.expect("running")
 
 
+@pytest.mark.linux
+@pytest.mark.parametrize("harm", ["wipe", "overwrite"])
+def test_the_last_of_a_crowd_of_running_keys_is_guarded_too(harm, programs, scratch):
+    holder = programs.script("""
+        with serialized(*(f"{number:03}" for number in range(300))):
+            say("running"); hear()
+        say("done"); hear()
+    """).expect("running")
+    with serialized("other", timeout=0):
+        pass
+    if harm == "wipe":
+        shutil.rmtree(scratch)
+    else:
+        (scratch / "serialjobs.roster").write_bytes(b"rubbish")
+    with pytest.raises(WaitTimeout if harm == "wipe" else SetupError), serialized("299", timeout=0):
+        pytest.fail("ran")
+    holder.tell()
+    holder.expect("done")
+    with serialized("299", timeout=0):
+        pass
+
+
 @pytest.mark.posix
 def test_tasks_that_find_the_roster_locked_still_join_in_the_order_they_called(scratch):
     import fcntl

@@ -114,7 +114,7 @@ class Member:
 
     def _arrive(self, roster: Roster) -> Presence:
         self._sweep(roster)
-        self.markers = self.markers or Markers(self.directory.path)
+        self.markers = self.markers or Markers(self.directory)
         presence = Presence(self.directory, self._due)
         if self.presence:  # made meanwhile by a signal handler
             presence.close(remove_files=True)
@@ -141,10 +141,11 @@ class Member:
                         self.markers = None
                     self.table.reopen(opening)
 
-    def _may_reset(self, other_release: bool) -> bool:
+    def _may_reset(self, roster: Roster) -> bool:
         """Whether a roster that we cannot read may be started afresh without the risk of an overlap."""
-        if system.LINUX and not other_release:
-            return True  # the markers still guard the running jobs
+        if system.LINUX and roster.other_version() is None:
+            self.markers = self.markers or Markers(self.directory)
+            return not self.markers.has_crowd(roster.inode)  # the other running jobs have their markers
         own = self.presence.process if self.presence else None
         return not any(self.directory.is_alive(other) for other in self.directory.processes() - {own})
 

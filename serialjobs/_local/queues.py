@@ -56,7 +56,9 @@ class Queues(Member):
         if self.at_the_door and ticket.on_loop and not ticket.id and not self._is_next_in(ticket):
             return math.inf
         try:
-            self._notice_wipe(thorough=ticket.wake is not None and not ticket.behind)
+            self._notice_wipe(
+                thorough=ticket.wake is not None and (not ticket.behind or ticket.marked_at > 0)
+            )
             if self.unfinished:
                 self._finish_leaving()
             found = self.table.run(self._watch if ticket.target else self._look, ticket, BRIEFLY)
@@ -142,12 +144,12 @@ class Queues(Member):
             ):
                 presence.dismiss(ticket)
                 return True
-        except (Damaged, IndexError, ValueError):  # the links were changing, or the file was closed
+        except (Damaged, IndexError, ValueError, PermissionError):  # for the proper look to deal with
             pass
         return False
 
     def _start(self, roster: Roster, ticket: Ticket) -> bool:
-        if not (self.markers and self.markers.take(ticket)):
+        if not (self.markers and self.markers.take(ticket, roster.inode)):
             return False
         now = time.time()
         roster.start(ticket.slot, now)
@@ -211,7 +213,9 @@ class Queues(Member):
         assert target and self.markers
         if not self._is_live(roster, target):
             first = roster.first(target.digest)
-            wiped = not (first and roster.has_started(first)) and self.markers.is_taken(target.digest)
+            wiped = not (first and roster.has_started(first)) and self.markers.is_taken(
+                target.digest, roster.inode
+            )
             return _MARKED if wiped else _TURN
         if not self._has(roster, ticket):
             if not roster.has_room():
@@ -335,7 +339,7 @@ class Queues(Member):
             if holder:
                 others = sum(1 for _ in islice(queue, _COUNTED))
                 return Obstacle(roster.read(holder), others, exact=others < _COUNTED)
-            if self.markers and self.markers.is_taken(key):
+            if self.markers and self.markers.is_taken(key, roster.inode):
                 return Obstacle(None, note=f"a job from before {self.directory.path} was wiped still runs")
             return Obstacle(None)
 

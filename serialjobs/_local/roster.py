@@ -77,7 +77,8 @@ def decode(cell: bytes, slot: int) -> Record:
 class Roster:
     """A view of the mapped file. All changes but an owner's `start` need the table lock."""
 
-    def __init__(self, memory: mmap.mmap | bytearray) -> None:
+    def __init__(self, memory: mmap.mmap | bytearray, inode: int = 0) -> None:
+        self.inode = inode
         self.size = len(memory)
         self.capacity = self.size // CELL_BYTES - 1
         self._bytes = memoryview(memory)[: (self.capacity + 1) * CELL_BYTES]

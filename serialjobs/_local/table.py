@@ -81,7 +81,7 @@ class Opening:
         with FileIO(self.path, "r+") as file:
             if os.fstat(file.fileno()).st_ino != self.inode:
                 raise FileNotFoundError(errno.ENOENT, "replaced", self.path)
-            roster = self.roster = Roster(mmap.mmap(file.fileno(), 0))
+            roster = self.roster = Roster(mmap.mmap(file.fileno(), 0), self.inode)
         if self.lock is _revoked:
             raise _Revoked
         return roster
@@ -111,7 +111,7 @@ class Opening:
 class Table:
     """Runs actions on the roster under its lock. An action may be cut short, and then run again."""
 
-    def __init__(self, directory: Directory, may_reset: Callable[[bool], bool], mended: Callable[[], None]):
+    def __init__(self, directory: Directory, may_reset: Callable[[Roster], bool], mended: Callable[[], None]):
         self.directory = directory
         self.may_reset = may_reset
         self.mended = mended
@@ -206,8 +206,8 @@ class Table:
         elif not roster or size != roster.size:
             roster = opening.map()
         if not roster.is_ours():
-            version = roster.other_version()
-            if not self.may_reset(version is not None):
+            if not self.may_reset(roster):
+                version = roster.other_version()
                 fault = f"has layout {version}, from another release" if version else "is damaged"
                 raise SetupError(f"{opening.path} {fault}, and is in use; end the processes that use it")
             roster.stamp()
