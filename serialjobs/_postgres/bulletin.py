@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 
 from .._errors import SetupError
+from .._locks import yielding_lock
 from .._model import Ref, Ticket
 from .._workers import Duty
 from . import board
@@ -23,7 +23,7 @@ class Bulletin:
     def __init__(self, lines: Lines) -> None:
         self.lines = lines
         self.waits: dict[Ticket, tuple[Sequence[Ref], Ref]] = {}  # holders and target, by notice
-        self.lock = threading.RLock()
+        self.lock = yielding_lock()
         self.pages: list[Lease] = []
         self.shown: dict[Lease, str] = {}
         self.stale = False

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import itertools
 import os
-import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from contextlib import suppress
 
 from .._errors import SetupError
 from .._identity import birth
+from .._locks import yielding_lock
 from .._model import Record, Ticket
 from . import board
 from .pool import Lease, Pool, is_reentered
@@ -52,7 +52,7 @@ class Place:
         self.ticket = ticket
         self.lines = lines
         self.lease = Lease(lines.pool)
-        self.using = threading.RLock()  # held by whoever touches the lease
+        self.using = yielding_lock()  # held by whoever touches the lease
 
     def wake(self) -> None:
         if wake := self.ticket.wake:
@@ -145,7 +145,7 @@ class Lines:
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
         self.birth = birth()
-        self.lock = threading.RLock()  # for what follows, and the lines; never held while the server is asked
+        self.lock = yielding_lock()  # for what follows, and the lines; never held while the server is asked
         self.lines: dict[object, Line] = {}
         self.places: dict[int, Place] = {}  # by id
         # Hosts cannot agree on a counter, so each process has a random range. Ids stay exact in JSON.

@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from .._errors import SetupError
+from .._locks import yielding_lock
 from .connect import Server
 from .session import Broken, Rows, Session
 
@@ -111,7 +112,7 @@ class Pool:
         self.sessions: set[Session] = set()
         self.idle: dict[Session, None] = {}  # oldest first
         # Questions go to the server one at a time, so that a crowd of askers needs no crowd of sessions.
-        self.desk = threading.RLock()
+        self.desk = yielding_lock()
         self.failed_at, self.failure = 0.0, ""
 
     def borrow(self, action: Callable[[Lease], T]) -> T:

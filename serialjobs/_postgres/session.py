@@ -10,7 +10,6 @@ import select
 import socket
 import sys
 import time
-from _thread import RLock
 from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
@@ -21,6 +20,8 @@ import psycopg
 from psycopg.errors import Diagnostic
 from psycopg.pq import DiagnosticField, ExecStatus, TransactionStatus
 from psycopg.pq.abc import PGresult
+
+from .._locks import ThreadLock
 
 Rows = list[list[bytes | None]]
 
@@ -168,7 +169,7 @@ def first_line(error: object) -> str:
 
 # A forked child must drop every connection, or it would keep a dead parent's locks alive.
 _opened: WeakSet[Session] = WeakSet()
-_forking = RLock()
+_forking = ThreadLock()
 _last_fork = object()
 
 
