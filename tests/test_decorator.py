@@ -6,6 +6,7 @@ import functools
 import inspect
 import math
 import pickle
+from pathlib import Path
 
 import pytest
 from support.waiting import listed
@@ -171,3 +172,11 @@ def test_errors_pickle(name):
     assert (type(error).__name__, str(error)) == (name, "why")
     assert isinstance(error, serialjobs.SerialJobsError)
     assert isinstance(error, TimeoutError) == (name == "WaitTimeout")
+
+
+@pytest.mark.linux
+def test_a_type_checker_sees_the_functions_own_types(tmp_path):
+    mypy = pytest.importorskip("mypy.api", reason="needs the lint extra")
+    samples = Path(__file__).with_name("typing_samples.py")
+    report, _, status = mypy.run(["--strict", "--cache-dir", str(tmp_path), str(samples)])
+    assert status == 0, report

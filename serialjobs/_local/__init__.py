@@ -6,7 +6,8 @@ roster           the layout of the table of live jobs, in a file that every proc
 table            opening, locking, growing and mending that file
 presence         how this process shows that it is alive, and how it is woken
 markers          a second guard on running jobs, which survives the loss of the files
+door             keeps tasks in order while the table lock is busy
 member           this process's share of all these, and clearing away the dead
 queues           the protocol: join, look, sleep, leave, wake
-backend          listing, cancelling and reporting
+backend          listing, cancelling, reporting, and the edges for deadlock detection
 """

@@ -1,19 +1,22 @@
-"""The back end for one machine: the queues, and the means to see and steer them."""
+"""The back end for one machine: the queues, the means to see and steer them, and their deadlocks."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import TypeVar
 
+from .. import _deadlock
 from .._errors import SetupError
-from .._model import Key, Record, Ref, Ticket
+from .._model import Digest, Key, Record, Ref, Ticket
 from .queues import Queues
 from .roster import Roster, decode, edges_of
 from .table import BRIEFLY, PATIENTLY, Busy
 
 T = TypeVar("T")
+
+_NO_KEY = Key("(a wait)")
 
 
 class LocalBackend(Queues):
@@ -85,3 +88,30 @@ class LocalBackend(Queues):
             return action(roster, job.slot) if self._is_live(roster, job) else None
 
         return self.table.run(if_live, job, patience)
+
+    def announce(self, notices: list[Ticket], holders: Sequence[Ref], target: Ref) -> bool:
+        def check_and_add(roster: Roster, _: None) -> None:
+            def edges(key: Digest) -> Iterable[_deadlock.Edge]:
+                slots = roster.queue(edges_of(key))
+                return [roster.edge(slot, key) for slot in slots if self._is_alive(roster.process(slot))]
+
+            def delays(one: Ref, other: Ref) -> bool:
+                return one.id <= other.id and self._is_live(roster, one) and self._is_live(roster, other)
+
+            _deadlock.check(holders, target, edges, delays, lambda job: roster.read(job.slot))
+            presence = self.presence or self._arrive(roster)
+            for holder in holders:
+                notice = Ticket(self, _NO_KEY, b"", "")
+                notice.target = target
+                notices.append(notice)
+                self.tickets.add(notice)
+                if not roster.has_room():
+                    roster = self._make_room(roster, notice)
+                self._add(roster, notice, edges_of(holder.digest), None, presence)
+                roster.set_edge(notice.slot, holder, target)
+
+        try:
+            self.table.run(check_and_add, None, BRIEFLY)
+        except Busy:
+            return False
+        return True

@@ -9,23 +9,19 @@ A wake-up only ever means "look again": the roster decides.
 from __future__ import annotations
 
 import math
-import sys
 import time
-from collections import OrderedDict
-from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import dropwhile, islice, takewhile
-from typing import cast
 
-from .. import _deadlock
 from .._errors import SetupError
 from .._messages import cancelled, queue_full
-from .._model import Backend, Digest, Key, Obstacle, Ref, Ticket
+from .._model import Digest, Obstacle, Ticket
 from .._workers import Duty
+from .door import Door
 from .member import Member
 from .presence import Presence
-from .roster import Damaged, Roster, edges_of, watches_of
+from .roster import Damaged, Roster, watches_of
 from .table import BRIEFLY, PATIENTLY, Busy
 
 # What a look can find.
@@ -33,18 +29,11 @@ _TURN, _BEHIND, _MARKED, _CANCELLED, _REFUSED = range(5)
 
 _COUNTED = 100  # of the jobs ahead, for a message: a crowd that times out must not take quadratic time
 
-_NO_KEY = Key("(a wait)")
-
-
-def _door(ticket: Ticket) -> object:
-    return ticket.key.digest, sys.modules["asyncio"]._get_running_loop()
-
 
 class Queues(Member):
     def __init__(self, directory: str | None) -> None:
         super().__init__(directory)
-        # Tasks that found the table lock busy, by key and loop. They join in the order in which they called.
-        self.at_the_door: dict[object, OrderedDict[Ticket, None]] = {}
+        self.door = Door()
         self.leaver = Duty("leaver", lambda: self.unfinished, self._keep_leaving, daemon=True)
 
     # Joining and looking
@@ -53,7 +42,7 @@ class Queues(Member):
         if ticket.behind and self._claim(ticket):
             return None
         self.tickets.add(ticket)
-        if self.at_the_door and ticket.on_loop and not ticket.id and not self._is_next_in(ticket):
+        if self.door.lines and ticket.on_loop and not ticket.id and not self.door.is_next(ticket):
             return math.inf
         try:
             self._notice_wipe(
@@ -64,13 +53,13 @@ class Queues(Member):
             found = self.table.run(self._watch if ticket.target else self._look, ticket, BRIEFLY)
         except Busy:
             if ticket.on_loop and not ticket.id:
-                self.at_the_door.setdefault(_door(ticket), OrderedDict())[ticket] = None
+                self.door.keep(ticket)
             return 0.005
         finally:
             if self.dead or self.rings:
                 self._pass_on_news()
-        if self.at_the_door:
-            self._clear_the_door(ticket)
+        if self.door.lines:
+            self.door.clear(ticket)
         if found == _TURN:
             if ticket.wake and self.presence:
                 self.presence.dismiss(ticket)
@@ -90,21 +79,6 @@ class Queues(Member):
             if waited < 0.1 or ticket.behind or ticket.max_waiting != 0:
                 return min(0.00002 + waited / 4, 0.05)
         raise queue_full(ticket, self.obstacle(ticket))
-
-    def _is_next_in(self, ticket: Ticket) -> bool:
-        if not (line := self.at_the_door.get(_door(ticket))):
-            return True
-        line[ticket] = None
-        return next(iter(line)) is ticket
-
-    def _clear_the_door(self, ticket: Ticket) -> None:
-        for door, line in self.at_the_door.copy().items():
-            if ticket in line:
-                del line[ticket]
-                if not line:
-                    del self.at_the_door[door]
-                elif wake := next(iter(line)).wake:
-                    wake()
 
     def _look(self, roster: Roster, ticket: Ticket) -> int:
         presence = self.presence or self._arrive(roster)
@@ -241,8 +215,8 @@ class Queues(Member):
             return
         if ticket.wake and self.presence:
             self.presence.dismiss(ticket)
-        if self.at_the_door:
-            self._clear_the_door(ticket)
+        if self.door.lines:
+            self.door.clear(ticket)
         try:
             if self.markers:
                 self.markers.release(ticket)
@@ -294,35 +268,6 @@ class Queues(Member):
             self.table.run(remove_all, None, patience)
         finally:
             self._pass_on_news()
-
-    # Deadlocks
-
-    def announce(self, notices: list[Ticket], holders: Sequence[Ref], target: Ref) -> bool:
-        def check_and_add(roster: Roster, _: None) -> None:
-            def edges(key: Digest) -> Iterable[_deadlock.Edge]:
-                slots = roster.queue(edges_of(key))
-                return [roster.edge(slot, key) for slot in slots if self._is_alive(roster.process(slot))]
-
-            def delays(one: Ref, other: Ref) -> bool:
-                return one.id <= other.id and self._is_live(roster, one) and self._is_live(roster, other)
-
-            _deadlock.check(holders, target, edges, delays, lambda job: roster.read(job.slot))
-            presence = self.presence or self._arrive(roster)
-            for holder in holders:
-                notice = Ticket(cast("Backend", self), _NO_KEY, b"", "")
-                notice.target = target
-                notices.append(notice)
-                self.tickets.add(notice)
-                if not roster.has_room():
-                    roster = self._make_room(roster, notice)
-                self._add(roster, notice, edges_of(holder.digest), None, presence)
-                roster.set_edge(notice.slot, holder, target)
-
-        try:
-            self.table.run(check_and_add, None, BRIEFLY)
-        except Busy:
-            return False
-        return True
 
     # Who is in the way
 
