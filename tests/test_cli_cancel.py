@@ -10,7 +10,7 @@ import psutil
 import pytest
 from support.waiting import held, listed, until
 
-from serialjobs import active_jobs, serialized
+from serialjobs import WaitTimeout, active_jobs, serialized
 
 pytestmark = pytest.mark.both_backends
 
@@ -167,3 +167,42 @@ def test_kill_never_signals_a_pid_of_another_namespace(programs):
     assert "sent no signal" in command.stderr
     holder.tell()
     holder.expect("done")
+
+
+WORKER = """
+    def clean_up(*_):
+        say("cleaning up"); hear()
+        sys.exit()
+    signal.signal(signal.SIGTERM, clean_up)
+    say(os.getpid())
+    while True:
+        time.sleep(0.01)
+"""
+UNDER_A_SHELL = [*RUN, "sh", "-c", '"$@"; echo next line', "sh"]
+
+
+@pytest.mark.posix
+def test_the_turn_of_a_killed_command_lasts_until_its_descendants_are_gone(programs):
+    command = programs.script(WORKER, prefix=UNDER_A_SHELL)
+    shell = psutil.Process(int(command.read())).parent()
+    cancel = programs.cli("cancel", active_jobs("k")[0].id, "--kill")
+    command.expect("cleaning up")
+    until(lambda: has_ended(shell))
+    with pytest.raises(WaitTimeout), serialized("k", timeout=0.1):
+        pytest.fail("ran")
+    command.tell()
+    assert cancel.finish()[0].startswith("terminated ")
+    assert command.finish(-signal.SIGTERM) == []
+
+
+def test_kill_spares_a_call_that_holds_one_key_and_only_waits_for_the_next(programs):
+    with held("b"):
+        caller = programs.script("""
+            try:
+                with serialized("a", "b"): pass
+            except JobCancelled:
+                say("withdrawn")
+        """)
+        listed("b", 2)
+        programs.cli("cancel", active_jobs("a")[0].id, "--kill").finish()
+    assert caller.finish() == ["withdrawn"]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
@@ -13,11 +11,10 @@ from .._errors import SerialJobsError
 from .._job import Job
 from .._messages import name_job
 from .._model import Record
-from .processes import is_alive, process_id, process_of
-from .run import LABEL
+from .processes import is_alive, process_id, process_of, terminate, with_descendants, within
+from .run import GRACE, LABEL
 
 _ANSWER = 2.0  # seconds for a waiting job to withdraw, which its own process has to do
-_GRACE = 5.0  # seconds between asking a process to end and forcing it
 
 
 def cancel(job_id: int, kill: bool) -> int:
@@ -25,8 +22,10 @@ def cancel(job_id: int, kill: bool) -> int:
     job = _find(job_id)
     if job is None or not backend.cancel(job.ref):
         raise SerialJobsError(f"there is no live job {job_id} in {backend.location()}")
-    if job.started_at is None and _within(_ANSWER, lambda: not _find(job_id)):
-        print(f"cancelled {name_job(job)}, which was waiting for {job.key!r}")
+    # Not Job.wait, which under `serialjobs run` would take a wait for a cancelled sibling as a deadlock.
+    if _is_waiting(job) and within(_ANSWER, lambda: not _find(job_id)):
+        awaited = "a later key" if job.started_at else repr(job.key)
+        print(f"cancelled {name_job(job)}, which was waiting for {awaited}")
     elif kill:
         _kill(job)
     elif job.started_at is None:
@@ -38,16 +37,20 @@ def cancel(job_id: int, kill: bool) -> int:
     return 0
 
 
+def _is_waiting(job: Record) -> bool:
+    """It may hold this key, and be waiting for a later one of the same call."""
+    return job.started_at is None or any(
+        other.started_at is None and _caller(other) == _caller(job) and other.key > job.key
+        for other in current_backend().jobs(None)
+    )
+
+
+def _caller(job: Record) -> object:
+    return process_id(job), job.thread, job.function
+
+
 def _find(job_id: int) -> Record | None:
     return next((job for job in current_backend().jobs(None) if job.ref.id == job_id), None)
-
-
-def _within(seconds: float, condition: Callable[[], bool]) -> bool:
-    # Not Job.wait, which under `serialjobs run` would take a wait for a cancelled sibling as a deadlock.
-    deadline = time.monotonic() + seconds
-    while not (met := condition()) and time.monotonic() < deadline:
-        time.sleep(0.02)
-    return met
 
 
 def _kill(job: Record) -> None:
@@ -73,28 +76,21 @@ def _kill(job: Record) -> None:
 def _end(job: Record, process: psutil.Process) -> str:
     """End the process politely, or else by force, and say which it took."""
 
-    def descendants(recursive: bool = True) -> list[psutil.Process]:
+    def relatives(processes: list[psutil.Process]) -> list[psutil.Process]:
         # The work of `serialjobs run` is in its command, which would outlive a wrapper killed by force.
-        with suppress(psutil.NoSuchProcess):
-            return process.children(recursive) if job.function.startswith(LABEL) else []
-        return []
+        return with_descendants(processes) if job.function.startswith(LABEL) else processes
 
     def is_over() -> bool:
-        return not _find(job.ref.id) and not any(map(is_alive, family))
+        return not _find(job.ref.id) and not any(is_alive(member) for member in family if member != process)
 
-    family, told_by_wrapper = descendants(), descendants(recursive=False)
-    for member in (*family, process):
-        with suppress(psutil.NoSuchProcess):
-            if member not in told_by_wrapper:  # to some programs a second SIGTERM means "abort"
-                member.terminate()
-            if member.status() == psutil.STATUS_STOPPED:  # it would not see the signal
-                member.resume()
-    if _within(_GRACE, is_over):
+    family = relatives([process])
+    terminate(process)  # the wrapper of a cancelled job passes that on to all its descendants
+    if within(GRACE, is_over):
         return "terminated"
-    family += descendants()
-    for member in (*family, process):
+    family = relatives(family)
+    for member in (*family[1:], process):  # the process last, so that the turn outlasts the others
         with suppress(psutil.NoSuchProcess):
             member.kill()
-    if _within(_GRACE, is_over):
+    if within(GRACE, is_over):
         return "killed"
     raise SerialJobsError(f"{name_job(job)} has not ended, although its process was killed")

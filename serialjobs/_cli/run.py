@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
 import threading
+from contextlib import suppress
 from subprocess import Popen
 
 from .._caller import as_wrapper
+from .._errors import SetupError
 from .._keys import literal
 from .._messages import log, printable
 from .._model import FUNCTION_BYTES, Ticket, to_label
@@ -19,6 +22,7 @@ else:
     from .spawn_posix import die_of, spawn, wait
 
 LABEL = "run "  # how the function of such a job begins
+GRACE = 5.0  # seconds between asking a process to end and forcing it
 
 
 def run(key: str, command: list[str], timeout: float | None, max_waiting: int | None) -> int:
@@ -42,22 +46,43 @@ def _run(command: list[str], ticket: Ticket) -> int:
     except OSError as error:
         log.error("cannot run %s: %s", printable(command[0]), error.strerror)
         return 127 if isinstance(error, FileNotFoundError) else 126
-    # For whoever has to find the command after its wrapper was killed.
-    ticket.backend.report(ticket.ref(), b"the command is pid %d" % child.pid, None)
+
+    def is_cancelled() -> bool:
+        with suppress(SetupError):
+            return ticket.backend.cancel_requested(ticket.ref())
+        return False
+
+    def pass_on(number: int) -> None:
+        if number == signal.SIGTERM and is_cancelled():
+            _end(child, GRACE + 1)  # `cancel --kill`, which uses force itself first
+        else:
+            child.send_signal(number)
+
     ended = threading.Event()
-    if ticket.backend.remote:
-        threading.Thread(target=_stop_if_lost, args=(child, ticket, ended), daemon=True).start()
+    guard = threading.Thread(target=_end_if_lost, args=(child, ticket, ended))
     try:
-        return wait(child)
-    finally:
+        if ticket.backend.remote:
+            guard.start()
+        # For whoever has to find the command after its wrapper was killed.
+        ticket.backend.report(ticket.ref(), b"the command is pid %d" % child.pid, None)
+    finally:  # whatever fails, the turn lasts as long as the command
+        status = wait(child, pass_on)
         ended.set()
+        if guard.is_alive():
+            guard.join()
+    return status
 
 
-def _stop_if_lost(child: Popen[bytes], ticket: Ticket, ended: threading.Event) -> None:
+def _end_if_lost(child: Popen[bytes], ticket: Ticket, ended: threading.Event) -> None:
     """A command cannot check `cancel_requested`, so it is ended before the server frees its key."""
     while not ended.wait(0.1):
         if ticket.backend.cancel_requested(ticket.ref()) and ticket.lost:
-            child.terminate()
-            if not ended.wait(3):
-                child.kill()
+            _end(child, 3)
             return
+
+
+def _end(child: Popen[bytes], grace: float) -> None:
+    from .processes import end_command  # and psutil, which most runs do without
+
+    if child.returncode is None:
+        end_command(child.pid, grace)

@@ -16,6 +16,7 @@ import os
 import resource
 import signal
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from subprocess import Popen
 
@@ -38,19 +39,18 @@ def spawn(command: list[str], environment: dict[str, str], lifelines: list[int])
             signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    child = Popen(command, env=environment, close_fds=False, preexec_fn=before_exec)
+    return Popen(command, env=environment, close_fds=False, preexec_fn=before_exec)
 
-    def pass_on(number: int, frame: object) -> None:
-        if not (number in _FROM_THE_KEYBOARD and _in_foreground()):  # else it has had its own
-            child.send_signal(number)
+
+def wait(child: Popen[bytes], pass_on: Callable[[int], None]) -> int:
+    """Pass signals on until the command ends, except those that its terminal has sent it too."""
+
+    def handle(number: int, frame: object) -> None:
+        if not (number in _FROM_THE_KEYBOARD and _in_foreground()):
+            pass_on(number)
 
     for number in _PASSED_ON:
-        signal.signal(number, pass_on)
-    return child
-
-
-def wait(child: Popen[bytes]) -> int:
-    """Pass signals on until the command ends, except those that its terminal has sent it too."""
+        signal.signal(number, handle)
     if sys.platform == "linux":  # which says who sent a signal, so that there is no need to guess
         awaited = (*_PASSED_ON, signal.SIGCHLD)
         signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
@@ -58,7 +58,7 @@ def wait(child: Popen[bytes]) -> int:
             info = signal.sigtimedwait(awaited, 1)  # not for ever: another thread may get the SIGCHLD
             if info and info.si_signo != signal.SIGCHLD:
                 if not (info.si_signo in _FROM_THE_KEYBOARD and info.si_code == _SENT_BY_THE_KERNEL):
-                    child.send_signal(info.si_signo)
+                    pass_on(info.si_signo)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _PASSED_ON)
     return child.wait()
 

@@ -17,6 +17,7 @@ import msvcrt
 import os
 import shutil
 import signal
+from collections.abc import Callable
 from contextlib import suppress
 from ctypes import wintypes
 from subprocess import Popen
@@ -40,7 +41,7 @@ def spawn(command: list[str], environment: dict[str, str], lifelines: list[int])
     return Popen([shutil.which(command[0]) or command[0], *command[1:]], env=environment, close_fds=False)
 
 
-def wait(child: Popen[bytes]) -> int:
+def wait(child: Popen[bytes], pass_on: Callable[[int], None]) -> int:
     return ctypes.c_int32(child.wait()).value  # sys.exit takes a status such as 0xC0000005 only as signed
 
 

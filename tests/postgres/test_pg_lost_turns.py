@@ -7,9 +7,11 @@ import sys
 import threading
 from concurrent.futures import wait
 
+import psutil
 import pytest
 from support.postgres import PASSWORD
 from support.waiting import PATIENCE, held, in_thread, listed, until
+from test_cli_cancel import UNDER_A_SHELL, WORKER, has_ended
 
 from serialjobs import (
     SerialJobsError,
@@ -272,3 +274,11 @@ def test_no_thread_stays_once_the_jobs_are_over():
         futures = [submit(token) for _ in range(3)]
     assert all(future.result(PATIENCE) for future in futures)
     until(lambda: not [thread for thread in threading.enumerate() if thread.name.startswith("serialjobs")])
+
+
+def test_a_lost_turn_ends_the_commands_descendants_too(programs, server):
+    command = programs.script(WORKER, prefix=UNDER_A_SHELL)
+    worker = psutil.Process(int(command.read()))
+    server.sql("select pg_terminate_backend(pid) from pg_locks where locktype = 'advisory' and objsubid = 1")
+    command.expect("cleaning up").finish(75)
+    assert has_ended(worker)
