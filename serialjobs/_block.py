@@ -119,9 +119,10 @@ class Block:
         try:
             await turn.take_async()
             return self._begin(turn)
-        except BaseException:
+        except BaseException as error:
             try:
-                turn.leave_soon()
+                if not isinstance(error, GeneratorExit):
+                    await turn.leave_async()
             finally:
                 turn.leave_soon()
                 self.forget(turn)

@@ -7,7 +7,8 @@ from io import FileIO
 
 # Imported now, because the first call may come from a finaliser, where importing does not work.
 if sys.platform == "win32":
-    from ._local.windows import creation_time
+    import _winapi
+    import ctypes
 elif sys.platform != "linux":
     import psutil
 
@@ -28,7 +29,16 @@ def birth(pid: int | None = None) -> int:
             return 0
         return zlib.crc32(world) << 32 ^ ticks
     elif sys.platform == "win32":
-        return creation_time(pid or os.getpid())
+        try:
+            process = _winapi.OpenProcess(0x1000, False, pid or os.getpid())  # QUERY_LIMITED_INFORMATION
+        except OSError:
+            return 0
+        try:
+            times = [ctypes.c_uint64() for _ in range(4)]  # creation, exit, kernel, user
+            ctypes.windll.kernel32.GetProcessTimes(ctypes.c_void_p(process), *map(ctypes.byref, times))
+            return times[0].value
+        finally:
+            _winapi.CloseHandle(process)
     else:
         try:
             return int(psutil.Process(pid).create_time() * 1e6)

@@ -210,6 +210,7 @@ class Turn:
     def leave_soon(self) -> None:
         """Leave without keeping the loop, for a task that can no longer await."""
         if self.backend.remote and not self.over:
+            self.owner = self.safety_net = None  # nothing may nest in it, or leave it on the loop
             dispatch(self.leave)
         else:
             self.leave()

@@ -1,3 +1,4 @@
+import signal
 import sys
 
 import pytest
@@ -11,6 +12,15 @@ from serialjobs._local.system import system
 
 def pytest_addoption(parser):
     parser.addoption("--postgres", action="store_true", help="also test against a real PostgreSQL server")
+
+
+def pytest_configure():
+    # Under `&` or nohup these start out ignored, and the tests' programs would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if sys.platform != "win32":
+        for number in (signal.SIGQUIT, signal.SIGHUP):
+            if signal.getsignal(number) is signal.SIG_IGN:
+                signal.signal(number, lambda *_: None)
 
 
 def pytest_generate_tests(metafunc):

@@ -6,6 +6,7 @@ import re
 import signal
 import threading
 import time
+from contextlib import AsyncExitStack
 from types import SimpleNamespace
 
 import psutil
@@ -210,3 +211,17 @@ def test_a_holder_whose_loop_was_closed_gives_up_its_turn_once_it_is_collected(p
             say("ran")
     """)
     assert program.finish() == ["ran"]
+
+
+def test_a_task_that_timed_out_can_try_again_at_once():
+    async def main():
+        for _ in range(5):
+            async with AsyncExitStack() as stack:
+                with pytest.raises(WaitTimeout):
+                    await stack.enter_async_context(serialized("k", timeout=0.01))
+            with pytest.raises(WaitTimeout):
+                async with serialized("k", timeout=0.01):
+                    pytest.fail("ran")
+
+    with held("k"):
+        asyncio.run(main())

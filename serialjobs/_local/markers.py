@@ -39,7 +39,7 @@ _SPAN = 1 << 32
 
 
 class Markers:
-    """A roster is named by its inode, which cannot be reused while a process of its crowd has it open."""
+    """A roster is named by its inode. A new one that gets a crowd's old inode is refused, as if damaged."""
 
     def __init__(self, directory: Directory) -> None:
         self.directory = directory

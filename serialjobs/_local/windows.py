@@ -33,7 +33,6 @@ PRIVATE: Access = ()
 
 _NOT_FOUND, _ACCESS_DENIED, _SHARING_VIOLATION = (2, 3), 5, 32
 _SHARE_READ_AND_DELETE, _EVENT_MODIFY_STATE, _TOKEN_QUERY, _DRIVE_REMOTE = 5, 2, 8, 4
-_QUERY_LIMITED = 0x1000
 _NO_HANDLE = wintypes.HANDLE(-1).value
 
 
@@ -72,20 +71,6 @@ def disown(lost: int) -> None:
 
 def close_inherited() -> None:
     """There is no fork."""
-
-
-def creation_time(pid: int) -> int:
-    """0 if it cannot be had. Not from psutil, whose import would come under the table lock."""
-    try:
-        process = _winapi.OpenProcess(_QUERY_LIMITED, False, pid)
-    except OSError:
-        return 0
-    try:
-        times = [ctypes.c_uint64() for _ in range(4)]  # creation, exit, kernel, user
-        kernel32.GetProcessTimes(wintypes.HANDLE(process), *map(ctypes.byref, times))
-        return times[0].value
-    finally:
-        _winapi.CloseHandle(process)
 
 
 def default_directory() -> str:

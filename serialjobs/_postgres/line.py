@@ -40,6 +40,7 @@ class Place:
     standing = False  # its session has asked to wait at the server
     unconfirmed = False  # and has not been seen waiting there yet
     locked = False  # the server has granted the lock
+    refused_at = 0.0  # when it first found no session to be had
     severed = False
     cancelled = False
     failure: str | None = None

@@ -19,6 +19,7 @@ from .session import Broken, Rows
 from .survey import Survey
 
 _UNWATCHED = 0.05  # seconds between two looks, where the sentry cannot work
+_FOR_A_SESSION = 2.0  # seconds that an admitted job tries for one of ours, when the server refuses more
 
 
 class Turns:
@@ -138,6 +139,9 @@ class Turns:
             place.lease.discard()
             if place.line.holder:  # whose session may do, once it has left
                 return
+            place.refused_at = place.refused_at or time.monotonic()
+            if self.pool.sessions and time.monotonic() - place.refused_at < _FOR_A_SESSION:
+                return  # the session of the job before it is free, or will be in a moment
             for other in self.lines.members(ticket.key.digest):  # each would take as long to find the same
                 if other.admitted and other is not place and not ticket.target:
                     other.failure = str(error)
@@ -157,6 +161,8 @@ class Turns:
     def _sleep(self, place: Place) -> float:
         leases = [place.lease, *(earlier.private.lease for earlier in place.ticket.earlier)]
         sockets = [session.socket for lease in leases if (session := lease.session)]
+        if place.refused_at and not place.lease.session:
+            return _UNWATCHED
         return math.inf if not sockets or self.sentry.watch(place, sockets) else _UNWATCHED
 
     def obstacle(self, ticket: Ticket) -> Obstacle:
