@@ -38,7 +38,7 @@ class _FreshExit:
         self.method = method
 
     def __get__(self, block: Block | None, owner: type) -> Callable[..., Any]:
-        if block is None:  # looked up on the class, as ExitStack does
+        if block is None:  # looked up on the class, as ExitStack does before 3.15
             return partial(self.method, ())
         own: list[Turn] = []
         fresh = partial(self.method, own, block)
@@ -148,7 +148,10 @@ class Block:
         label = _label(module.get("__file__"), module.get("__name__"), caller.f_code.co_qualname)
         turn = Turn(keys, label, self.timeout, self.max_waiting)
         turn.is_block = True
-        if pending and pending[0] == id(self) and (fresh := pending[1]()):
+        # From Python 3.15, ExitStack looks the exit up as the statement does. But it may be dropped while
+        # the program goes on, which must not end the turn.
+        is_statement = module.get("__name__") != "contextlib"
+        if is_statement and pending and pending[0] == id(self) and (fresh := pending[1]()):
             pending[2].append(turn)
             turn.safety_net = ref(fresh, lambda _: turn.leave())
         may_outlast_caller = turn.safety_net is None or caller.f_code.co_flags & CO_GENERATOR

@@ -165,3 +165,12 @@ def test_a_task_that_starts_its_successor_keeps_no_chain_of_turns():
 
     tasks = []
     assert asyncio.run(count(0)) + 10 > asyncio.run(count(50))
+
+
+def test_a_block_stays_open_when_its_exit_stack_is_dropped():
+    guard = serialized("k")
+    job = contextlib.ExitStack().enter_context(guard)
+    gc.collect()
+    assert active_jobs() == [job]
+    guard.__exit__(None, None, None)
+    assert active_jobs() == []
