@@ -5,7 +5,7 @@ import re
 import time
 
 from ._errors import JobCancelled, QueueFull
-from ._model import Obstacle, Record, Ticket
+from ._model import MAX_JOBS, Obstacle, Record, Ticket
 
 log = logging.getLogger("serialjobs")
 
@@ -54,6 +54,10 @@ def queue_full(ticket: Ticket, obstacle: Obstacle) -> QueueFull:
     return QueueFull(
         f"no room to wait for {name_key(ticket)} (max_waiting={ticket.max_waiting}): {describe(obstacle)}"
     )
+
+
+def too_many_jobs(ticket: Ticket) -> QueueFull:
+    return QueueFull(f"no room for a job on {name_key(ticket)}: {MAX_JOBS:,} jobs are live already")
 
 
 def cancelled(ticket: Ticket, obstacle: Obstacle) -> JobCancelled:

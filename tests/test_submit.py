@@ -8,6 +8,7 @@ import signal
 import threading
 
 import pytest
+from support.internals import CELL_BYTES
 from support.waiting import PATIENCE, held, listed, until
 
 from serialjobs import QueueFull, WaitTimeout, _backlog, _turn, active_jobs, current_job, serialized, submit
@@ -235,3 +236,18 @@ def test_a_job_that_runs_during_the_exit_can_use_a_thread_pool(programs):
         submit(work)
     """)
     assert program.finish() == ["ran"]
+
+
+def test_past_the_limit_of_live_jobs_a_call_is_refused_and_the_others_go_on(backend, monkeypatch):
+    limit = 300  # stands in for a million
+    if backend == "local":
+        monkeypatch.setattr("serialjobs._local.table._LARGEST", (limit + 1) * CELL_BYTES)
+    else:
+        monkeypatch.setattr("serialjobs._postgres.turns.MAX_JOBS", limit)
+    with held("k"):
+        futures = [submit(echo, number) for number in range(limit - 1)]
+        for call in (echo, functools.partial(submit, echo)):
+            with pytest.raises(QueueFull, match="jobs are live already"):
+                call()
+    assert [future.result(PATIENCE) for future in futures] == list(range(limit - 1))
+    assert echo("again") == "again"

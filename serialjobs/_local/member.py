@@ -6,9 +6,9 @@ import os
 from collections import deque
 from contextlib import suppress
 
-from .._errors import QueueFull, SetupError
-from .._messages import log, name_job, name_key
-from .._model import MAX_JOBS, Record, Ref, Ticket
+from .._errors import SetupError
+from .._messages import log, name_job, too_many_jobs
+from .._model import Record, Ref, Ticket
 from .directory import Directory
 from .markers import Markers
 from .presence import BACK, EVERYONE, FRONT, Presence
@@ -108,7 +108,7 @@ class Member:
         self._sweep(roster)
         if grown := (roster if roster.has_room() else self.table.grow(roster)):
             return grown
-        raise QueueFull(f"no room for a job on {name_key(ticket)}: {MAX_JOBS:,} jobs are live already")
+        raise too_many_jobs(ticket)
 
     # This process's files
 

@@ -39,8 +39,10 @@ RECHECK = 10.0 if LINUX else 0.2
 Access = tuple[int, int, int]  # the mode, owner and group for new files; -1 leaves an id as it is
 PRIVATE: Access = (0o600, -1, -1)
 
-_NETWORK = ("nfs", "cifs", "smb", "afp", "afs", "webdav", "davfs", "9p", "ceph", "gluster", "lustre", "gpfs")
-_NETWORK_TOO = ("beegfs", "ocfs", "gfs", "virtiofs", "vboxsf", "fuse.", "macfuse", "osxfuse")
+_NETWORK = (
+    "nfs", "cifs", "smb", "afp", "afs", "webdav", "davfs", "9p", "ceph", "gluster", "lustre", "gpfs",
+    "beegfs", "ocfs", "gfs", "virtiofs", "vboxsf", "fuse.", "macfuse", "osxfuse",
+)  # fmt: skip
 _ESCAPE = re.compile(rb"\\([0-7]{3})")
 _ID = struct.Struct("=Q")
 _SAFELY = os.O_NONBLOCK | os.O_NOFOLLOW
@@ -112,7 +114,7 @@ def network_filesystem(path: str) -> str | None:
     while path not in kinds and path != "/":
         path = os.path.dirname(path)
     kind = kinds.get(path, "")
-    return kind if kind.startswith(_NETWORK + _NETWORK_TOO) and "overlay" not in kind else None
+    return kind if kind.startswith(_NETWORK) and "overlay" not in kind else None
 
 
 def prepare_directory(path: str, private: bool) -> Access:

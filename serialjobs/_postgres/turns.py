@@ -7,8 +7,8 @@ import sys
 import time
 from contextlib import suppress
 
-from .._errors import QueueFull, SerialJobsError, SetupError
-from .._messages import cancelled, log, name_key, queue_full
+from .._errors import SerialJobsError, SetupError
+from .._messages import cancelled, log, name_key, queue_full, too_many_jobs
 from .._model import MAX_JOBS, Obstacle, Ref, Ticket
 from . import board
 from .bulletin import Bulletin
@@ -73,7 +73,7 @@ class Turns:
     def _enrol(self, place: Place) -> None:
         ticket = place.ticket
         if len(self.tickets) >= MAX_JOBS:
-            raise QueueFull(f"no room for a job on {name_key(ticket)}: {MAX_JOBS:,} jobs are live already")
+            raise too_many_jobs(ticket)
         self.tickets.add(ticket)
         self.lines.enrol(place)
         for earlier in ticket.earlier:
